@@ -1,0 +1,16 @@
+# @package _global_
+# The architecture alone: weights are drawn from the seed, and nothing is downloaded.
+model:
+  model_config:
+    model_type: llama
+    vocab_size: 128256
+    hidden_size: 8192
+    intermediate_size: 28672
+    num_hidden_layers: 80
+    num_attention_heads: 64
+    num_key_value_heads: 8
+    max_position_embeddings: 8192
+    rope_theta: 500000.0
+    rms_norm_eps: 1.0e-5
+    bos_token_id: 128000
+    eos_token_id: 128001

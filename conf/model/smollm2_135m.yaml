@@ -1,0 +1,3 @@
+# @package _global_
+model:
+  pretrained: HuggingFaceTB/SmolLM2-135M

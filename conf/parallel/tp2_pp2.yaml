@@ -1,0 +1,6 @@
+# @package _global_
+trainer:
+  devices: 4
+distributed_strategy:
+  tensor_model_parallel_size: 2
+  pipeline_model_parallel_size: 2

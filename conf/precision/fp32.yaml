@@ -1,0 +1,3 @@
+# @package _global_
+precision:
+  type: fp32

@@ -1,0 +1,24 @@
+# What ./train.sh runs when nothing is set. It downloads no model and no data.
+defaults:
+  - model: tiny_llama
+  - parallel: dp2
+  - data: python_docs
+  - optim: adamw_cosine
+  - precision: auto
+  - _self_
+
+trainer:
+  accelerator: cpu  # so that its two ranks start on any machine
+  max_steps: 300
+  gradient_clip_val: 1.0
+data:
+  seq_length: 128
+  global_batch_size: 16
+  micro_batch_size: auto
+  tokenizer:
+    vocab_size: 2048
+model:
+  optim:
+    lr: 4.0e-3
+    sched:
+      warmup_steps: 20

@@ -1,0 +1,37 @@
+"""The `loomtrain` command."""
+
+import os
+import sys
+import time
+from argparse import ArgumentParser
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from loomtrain import console
+from loomtrain.commands import evaluate, export, prepare, train, verify
+from loomtrain.errors import FAILED, INTERRUPTED, MISTAKE, Interrupted, RunError, UserError
+
+COMMANDS = {"train": train, "verify": verify, "evaluate": evaluate, "export": export, "prepare": prepare}
+_FIRST_RANKS_HEAD_START = 20  # seconds
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if words is None else words)
+    parser = ArgumentParser("loomtrain", description="Train Llama and BERT: one model, any layout.")
+    parser.add_argument("--version", action="version", version=version("loomtrain"))
+    choices = parser.add_subparsers(dest="command", required=True)
+    for name, command in COMMANDS.items():
+        command.add_arguments(choices.add_parser(name, help=command.HELP, description=command.HELP))
+    name = words[0] if words and words[0] in COMMANDS else parser.parse_args(words).command
+    arguments = choices.choices[name].parse_intermixed_args(words[1:])  # options may stand between overrides
+    try:
+        return COMMANDS[name].main(arguments)
+    except (UserError, RunError) as error:
+        if os.environ.get("RANK", "0") != "0" and isinstance(error, UserError):
+            # Every rank finds the same mistake. The launcher ends this one once the first has told of it.
+            time.sleep(_FIRST_RANKS_HEAD_START)
+        print(console.printable(str(error)), file=sys.stderr)
+        return MISTAKE if isinstance(error, UserError) else FAILED
+    except (Interrupted, KeyboardInterrupt):
+        print("Interrupted before training began.", file=sys.stderr)
+        return INTERRUPTED

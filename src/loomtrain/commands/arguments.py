@@ -1,0 +1,27 @@
+"""`[CONFIG] [overrides]`, as most commands take them."""
+
+import os
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Iterable
+
+from loomtrain.config import Config
+from loomtrain.config.compose import exists
+from loomtrain.config.load import DEFAULT, load_checked
+
+
+def add_config(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "words",
+        nargs="*",
+        metavar="[CONFIG] key=value",
+        help=f"a recipe's name or a YAML file (default: $CONF_FILE, else {DEFAULT}), then overrides",
+    )
+
+
+def config_from(arguments: Namespace, check: Callable[[Config], Iterable[str]]) -> Config:
+    name, overrides = os.environ.get("CONF_FILE") or DEFAULT, list(arguments.words)
+    if overrides and (exists(overrides[0]) or not ("=" in overrides[0] or overrides[0].startswith("~"))):
+        name = overrides.pop(0)
+    if steps := os.environ.get("TRAIN_ITERS"):
+        overrides.insert(0, f"trainer.max_steps={steps}")
+    return load_checked(name, overrides, check)

@@ -1,0 +1,2 @@
+HELP=""
+def add_arguments(p): pass

@@ -1,0 +1,1 @@
+"""Compiling a model block by block, and the cache of what was compiled."""

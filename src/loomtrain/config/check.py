@@ -1,0 +1,190 @@
+"""Problems that no single value shows: settings that clash with each other, with the model or with the disk."""
+
+import glob
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from loomtrain.architecture import Architecture
+from loomtrain.config.derive import architecture_of, layout_of, max_seconds_of, seq_length_of, stages_of
+from loomtrain.config.parse import shown
+from loomtrain.config.schema import Config
+from loomtrain.errors import UserError, some
+from loomtrain.layout import Layout
+
+TP = "distributed_strategy.tensor_model_parallel_size"
+PP = "distributed_strategy.pipeline_model_parallel_size"
+_TASK_METRICS = {"val_perplexity": ("causal_lm", "masked_lm"), "val_accuracy": ("classification", "masked_lm")}
+
+
+def problems_of(config: Config, ranks: int | None) -> Iterator[str]:
+    """`ranks` is None while the number of devices is not known."""
+    yield from _schedule_problems(config)
+    yield from _run_problems(config)
+    architecture = None
+    try:
+        architecture = architecture_of(config)
+    except UserError as error:
+        yield str(error)
+    if architecture:
+        yield from _model_problems(config, architecture)
+    yield from layout_problems(config, architecture, ranks)
+
+
+def data_problems(config: Config, needed: str = "train_dir") -> Iterator[str]:
+    if needed and not (getattr(config.data, needed) or config.data.train_dir):
+        yield f"data.{needed} is not set. Name a file, a folder or hub:NAME:SPLIT."
+    for name in ("train_dir", "val_dir"):
+        source = getattr(config.data, name)
+        unused = config.trainer.limit_val_batches == 0 if name == "val_dir" else needed != name and config.data.val_dir
+        if not source or unused or source.startswith(("hub:", "builtin:")):
+            continue
+        path = Path(source)
+        if not path.exists() and not glob.glob(source, recursive=True):  # noqa: PTH207
+            yield f"data.{name}={source} does not exist. Check the path; a Hub set is written hub:NAME:SPLIT."
+        elif path.is_file() and path.stat().st_size == 0:
+            yield f"data.{name}={source} is empty. Name a file that holds data."
+    tokenizer = config.data.tokenizer.type
+    if tokenizer and (Path(tokenizer).is_absolute() or tokenizer.endswith(".model")) and not Path(tokenizer).exists():
+        yield f"data.tokenizer.type={tokenizer} does not exist. Name a folder, a .model file or a Hub name."
+
+
+def layout_problems(config: Config, architecture: Architecture | None, ranks: int | None) -> list[str]:
+    layout = layout_of(config, ranks or 1)
+    problems = list(_split_problems(architecture, layout)) if architecture else []
+    if ranks and ranks != layout.world:
+        problems.append(
+            f"{TP}={layout.tp} x {PP}={layout.pp} does not divide the {ranks} ranks of trainer.devices x "
+            f"trainer.num_nodes. Use a multiple of {layout.tp * layout.pp} ranks."
+        )
+    if problems and architecture and ranks:
+        nearest = sorted(
+            workable_layouts(config, architecture, ranks),
+            key=lambda other: abs(math.log(other.tp / layout.tp)) + abs(math.log(other.pp / layout.pp)),
+        )
+        lines = [f"\n    {other}: {TP}={other.tp} {PP}={other.pp}" for other in nearest[:3]]
+        problems[-1] += f" The nearest layouts that work on {ranks} ranks:{''.join(lines)}" if lines else ""
+    if not problems and architecture:
+        try:
+            stages_of(config, architecture, layout)
+        except UserError as error:
+            problems.append(str(error))
+    return problems + list(_batch_problems(config, layout))
+
+
+def workable_layouts(config: Config, architecture: Architecture, ranks: int) -> list[Layout]:
+    layouts = [
+        replace(layout_of(config, ranks), dp=ranks // (tp * pp), tp=tp, pp=pp, chunks=1)
+        for tp in _divisors(ranks)
+        for pp in _divisors(ranks // tp)
+    ]
+    batch = config.data.global_batch_size
+    return [layout for layout in layouts if batch % layout.dp == 0 and not any(_split_problems(architecture, layout))]
+
+
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+
+
+def _split_problems(model: Architecture, layout: Layout) -> Iterator[str]:
+    sizes = [
+        tp
+        for tp in _divisors(math.gcd(model.heads, model.ffn_size))
+        if (model.kv_heads % tp == 0 or tp % model.kv_heads == 0) and tp <= model.vocab_size
+    ]
+    if layout.tp not in sizes:
+        yield (
+            f"{TP}={layout.tp} cannot split the model's {model.heads} heads, {model.kv_heads} key/value heads and "
+            f"MLP of {model.ffn_size} evenly. Use {some(sizes, 10)}."
+        )
+    if layout.stages > model.layers:
+        interleaved = f" with virtual_pipeline_model_parallel_size={layout.chunks}" if layout.chunks > 1 else ""
+        yield f"{PP}={layout.pp}{interleaved} makes {layout.stages} stages of {model.layers} layers. Use fewer stages."
+
+
+def _batch_problems(config: Config, layout: Layout) -> Iterator[str]:
+    batch, micro = config.data.global_batch_size, config.data.micro_batch_size
+    unit = layout.dp * (1 if micro == "auto" else micro)
+    if batch % unit:
+        sizes = sorted({max(unit, batch // unit * unit), (batch // unit + 1) * unit})
+        yield (
+            f"data.global_batch_size={batch} is not a multiple of data.micro_batch_size={micro} x {layout.dp} "
+            f"data-parallel ranks. Use {' or '.join(map(str, sizes))}"
+            + (", or data.micro_batch_size=auto." if batch % layout.dp == 0 else ".")
+        )
+
+
+def _model_problems(config: Config, model: Architecture) -> Iterator[str]:
+    if config.task == ("masked_lm" if model.causal else "causal_lm"):
+        other = "causal_lm" if model.causal else "masked_lm"
+        yield f"task={config.task} does not suit a {model.family} model. Use task={other} or task=classification."
+    length = seq_length_of(config, model)
+    if length > model.longest_input:
+        key = "data.seq_length" if config.data.seq_length else "model.encoder_seq_length"
+        longer = ", or raise model.max_position_embeddings" if model.causal else ""
+        yield f"{key}={length} is more than the model's {model.longest_input} positions. Use that or less{longer}."
+
+
+def _schedule_problems(config: Config) -> Iterator[str]:
+    optim, sched = config.model.optim, config.model.optim.sched
+    if sched.warmup_steps and sched.warmup_ratio is not None:
+        yield f"model.optim.sched.warmup_ratio={sched.warmup_ratio} clashes with warmup_steps. Set one of the two."
+    if sched.name == "CosineAnnealing" and (sched.min_lr or 0) > optim.lr:
+        yield f"model.optim.sched.min_lr={sched.min_lr} is above model.optim.lr={optim.lr}. Lower it."
+
+
+def _run_problems(config: Config) -> Iterator[str]:
+    trainer, manager = config.trainer, config.exp_manager
+    for name in ("val_check_interval", "limit_val_batches"):
+        if isinstance(value := getattr(trainer, name), float) and value > 1:
+            yield f"trainer.{name}={value} is a share above 1. Write a count without a dot: {int(value)}."
+    for name in ("callbacks", "loggers"):
+        for entry in getattr(trainer, name):
+            if "_target_" not in entry:
+                yield f"trainer.{name} has the entry {shown(entry)}. Name its class with _target_."
+    try:
+        max_seconds_of(config)
+    except UserError as error:
+        yield str(error)
+    if config.model.weight_init_only and not (manager.resume_from_checkpoint or config.model.pretrained):
+        yield "model.weight_init_only=true has no weights to take. Set exp_manager.resume_from_checkpoint."
+    if config.data.delimiter and len(config.data.delimiter.replace("\\t", "\t")) > 1:
+        yield f"data.delimiter={config.data.delimiter} is not one character. Give one, or \\t for a tab."
+    for name in ("exp_dir", "explicit_log_dir"):
+        if "://" in (getattr(manager, name) or ""):
+            yield f"exp_manager.{name}={getattr(manager, name)} must be a folder. Only checkpoint_dir takes a URL."
+    monitor = manager.checkpoint_callback_params.monitor
+    if monitor != "step":
+        key = f"exp_manager.checkpoint_callback_params.monitor={monitor}"
+        if not (config.data.val_dir or config.data.val_fraction) or not trainer.limit_val_batches:
+            yield f"{key} needs validation. Set data.val_dir, or monitor step."
+        elif monitor != "val_loss" and config.task not in _TASK_METRICS.get(monitor, ("classification",)):
+            yield f"{key} is not measured by task={config.task}. Monitor val_loss."
+
+
+def idle_keys(config: Config) -> list[str]:
+    """Keys that are set, but that have no effect given the others."""
+    model, data, strategy, optim = config.model, config.data, config.distributed_strategy, config.model.optim
+    no_pipeline = strategy.pipeline_model_parallel_size == 1
+    adam = "adam" in optim.name
+    idle = {
+        "distributed_strategy.sequence_parallel": not strategy.sequence_parallel,
+        "distributed_strategy.kv_replicator": strategy.kv_replicator > 1,
+        "distributed_strategy.virtual_pipeline_model_parallel_size": no_pipeline
+        and (strategy.virtual_pipeline_model_parallel_size or 1) > 1,
+        "model.pipeline_cuts": no_pipeline and model.pipeline_cuts,
+        "model.model_config": model.pretrained and model.model_config,
+        "model.num_labels": config.task != "classification" and model.num_labels,
+        "model.activations_checkpoint_recompute": model.activations_checkpoint_granularity != "selective"
+        and model.activations_checkpoint_recompute,
+        "model.optim.momentum": adam and optim.momentum,
+        "model.optim.betas": not adam and optim.betas,
+        "model.optim.eps": optim.name == "sgd" and optim.eps,
+        "model.optim.sched.min_lr": optim.sched.name in ("constant", "LinearAnnealingWithWarmUp") and optim.sched.min_lr,
+        "model.optim.sched.constant_steps": optim.sched.name != "CosineAnnealing" and optim.sched.constant_steps,
+        "data.val_fraction": data.val_dir and data.val_fraction,
+        "data.text_pair_column": config.task != "classification" and data.text_pair_column,
+        "data.tokenizer.vocab_size": (data.tokenizer.type or model.pretrained) and data.tokenizer.vocab_size,
+    }
+    return [key for key, is_idle in idle.items() if is_idle]

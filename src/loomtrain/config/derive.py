@@ -1,0 +1,109 @@
+"""What follows from a config: its architecture, layout and sizes."""
+
+import re
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from loomtrain.architecture import DROPOUT_KEYS, Architecture, from_hugging_face
+from loomtrain.config.schema import Config
+from loomtrain.errors import UserError
+from loomtrain.hub import model_file, read_json
+from loomtrain.layout import Layout, balance
+
+_AUTO_MICRO_BATCH_TOKENS = 4096
+_REPLACES = {
+    "num_layers": "num_hidden_layers",
+    "hidden_size": "hidden_size",
+    "ffn_hidden_size": "intermediate_size",
+    "num_attention_heads": "num_attention_heads",
+    "num_kv_heads": "num_key_value_heads",
+    "kv_channels": "head_dim",
+    "vocab_size": "vocab_size",
+    "max_position_embeddings": "max_position_embeddings",
+    "rope_theta": "rope_theta",
+}
+
+
+def architecture_of(config: Config) -> Architecture:
+    model, hf = config.model, _config_json(config)
+    changes = {theirs: getattr(model, ours) for ours, theirs in _REPLACES.items() if getattr(model, ours) is not None}
+    original = from_hugging_face(hf)
+    if original.hf.get("head_dim") and original.head_size * original.heads == original.hidden_size:
+        # The file only spelled out hidden / heads, so the head size follows their new values.
+        resized = original.hf | changes
+        changes.setdefault("head_dim", resized["hidden_size"] // resized["num_attention_heads"])
+    if model.dropout is not None:
+        changes |= {key: model.dropout for key in DROPOUT_KEYS if original.hf.get(key) is not None}
+    return from_hugging_face(hf, changes)
+
+
+def _config_json(config: Config) -> dict[str, Any]:
+    model = config.model
+    if model.pretrained:
+        if Path(model.pretrained).is_absolute() and not Path(model.pretrained).is_dir():
+            raise UserError(f"model.pretrained={model.pretrained} is not a folder. Name a model's folder or Hub name.")
+        if path := model_file(model.pretrained, "config.json"):
+            return read_json(path)
+        raise UserError(f"model.pretrained={model.pretrained} has no config.json. Name a Hugging Face model.")
+    if isinstance(model.model_config, dict):
+        return model.model_config
+    if model.model_config is None:
+        raise UserError("No model is named. Set model.pretrained or model.model_config, or pick one: model=tiny_llama.")
+    path = Path(model.model_config)
+    if not path.exists():
+        raise UserError(f"model.model_config={path} does not exist. Name a model's config.json.")
+    return read_json(path / "config.json" if path.is_dir() else path)
+
+
+def seq_length_of(config: Config, architecture: Architecture) -> int:
+    return config.data.seq_length or config.model.encoder_seq_length or min(architecture.longest_input, 2048)
+
+
+def layout_of(config: Config, ranks: int) -> Layout:
+    strategy = config.distributed_strategy
+    tp, pp = strategy.tensor_model_parallel_size, strategy.pipeline_model_parallel_size
+    chunks = (strategy.virtual_pipeline_model_parallel_size or 1) if pp > 1 else 1
+    return Layout(dp=max(1, ranks // (tp * pp)), tp=tp, pp=pp, chunks=chunks)
+
+
+def micro_batch_size_of(config: Config, architecture: Architecture, layout: Layout) -> int:
+    if config.data.micro_batch_size != "auto":
+        return config.data.micro_batch_size
+    examples = config.data.global_batch_size // layout.dp
+    most = min(_AUTO_MICRO_BATCH_TOKENS // seq_length_of(config, architecture), examples // layout.pp)
+    return max(size for size in range(1, max(most, 1) + 1) if examples % size == 0)
+
+
+def head_size_of(config: Config, architecture: Architecture) -> float:
+    """The head's weights that an average token meets."""
+    predicted = {"masked_lm": config.data.mask_probability, "classification": 0.0}.get(config.task, 1.0)
+    return predicted * architecture.vocab_size * architecture.hidden_size
+
+
+def stages_of(config: Config, architecture: Architecture, layout: Layout) -> list[range]:
+    """The layers of each pipeline stage."""
+    cuts, layers = config.model.pipeline_cuts, architecture.layers
+    if not cuts or layout.pp == 1:
+        return balance(layers, layout.stages, head_size_of(config, architecture) / architecture.block_size)
+    numbers = [re.fullmatch(r"(?:[\w.]+\.)?(\d+)", str(cut)) for cut in cuts]
+    stages = [range(*ends) for ends in pairwise([0, *(int(number[1]) + 1 for number in numbers if number), layers])]
+    if not all(numbers) or len(stages) != layout.stages or not all(stages):
+        raise UserError(
+            f"model.pipeline_cuts=[{', '.join(map(str, cuts))}] does not cut {layers} layers into {layout.stages} "
+            f"stages. Give {layout.stages - 1} rising layer numbers from 0 to {layers - 2}, or null."
+        )
+    return stages
+
+
+def max_seconds_of(config: Config) -> float:
+    text = config.trainer.max_time
+    if text is None:
+        return float("inf")
+    if not re.fullmatch(r"\d+:\d+:\d+:\d+", text):
+        raise UserError(f"trainer.max_time={text} is not a duration. Write DD:HH:MM:SS, in quotes in a YAML file.")
+    return sum(int(part) * unit for part, unit in zip(text.split(":"), (86400, 3600, 60, 1), strict=True))
+
+
+def tokenizer_source_of(config: Config) -> str | None:
+    return config.data.tokenizer.type or config.model.pretrained

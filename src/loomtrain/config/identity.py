@@ -1,0 +1,31 @@
+"""What is trained, as opposed to how: the settings that make two runs the same run."""
+
+import hashlib
+import json
+from operator import attrgetter
+from typing import Any
+
+from loomtrain.config.parse import settings, shown, to_plain
+from loomtrain.config.schema import Config
+
+
+def identity(config: Config) -> dict[str, Any]:
+    """Defaults are left out, so that a release which adds a key still finds the runs of earlier ones."""
+    values = {key: (attrgetter(key)(config), member.default) for key, member, free in settings() if not free}
+    trained = {key: to_plain(value) for key, (value, default) in values.items() if value != default}
+    if config.data.val_dir:  # then no example is held out
+        trained.pop("data.val_fraction", None)
+    return json.loads(json.dumps(trained))
+
+
+def fingerprint(config: Config) -> str:
+    return hashlib.sha256(json.dumps(identity(config), sort_keys=True).encode()).hexdigest()[:8]
+
+
+def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    defaults = {key: member.default for key, member, _ in settings()}
+    return [
+        f"{key} was {shown(before.get(key, defaults.get(key)))} and is now {shown(now.get(key, defaults.get(key)))}"
+        for key in sorted(before | now)
+        if before.get(key) != now.get(key)
+    ]

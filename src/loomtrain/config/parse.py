@@ -1,0 +1,129 @@
+"""Plain values to the schema's dataclasses and back, gathering every problem on the way."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import Field, fields, is_dataclass
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin
+
+from loomtrain.config.schema import Config
+from loomtrain.errors import suggest
+
+_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", NoneType: "null"}
+_BOUNDS = {"least": "{} or more", "above": "above {}", "below": "below {}"}
+_URL_MARKS = ("hub:", "builtin:")
+
+
+def members(kind: Any) -> list[Field[Any]]:
+    return [member for member in fields(kind) if not member.metadata.get("internal")]
+
+
+def settings(kind: Any = Config, prefix: str = "", free: bool = False) -> Iterator[tuple[str, Field[Any], bool]]:
+    """Each setting's dotted key, its field, and whether it may change without changing what is trained."""
+    for member in members(kind):
+        is_free = member.metadata.get("free", free)
+        if is_dataclass(member.type):
+            yield from settings(member.type, f"{prefix}{member.name}.", is_free)
+        else:
+            yield prefix + member.name, member, is_free
+
+
+def to_plain(value: Any) -> Any:
+    if is_dataclass(value):
+        return {member.name: to_plain(getattr(value, member.name)) for member in members(value)}
+    return [to_plain(item) for item in value] if isinstance(value, tuple) else value
+
+
+def shown(value: Any) -> str:
+    """A value as one would type it in an override."""
+    return value if isinstance(value, str) else json.dumps(to_plain(value), default=str)
+
+
+def parse(kind: Any, values: Any, problems: dict[str, str], prefix: str = "") -> Any:
+    """A dataclass from a mapping. A bad value is entered in `problems`, by key, and its default taken."""
+    if not isinstance(values, Mapping | None):
+        key, first = prefix[:-1], members(kind)[0].name
+        problems[key] = f"{key}={shown(values)} is a section, not a value. Set a key in it, such as {prefix}{first}."
+        return kind()
+    known = {member.name: member for member in members(kind)}
+    given = {}
+    for name, value in (values or {}).items():
+        key = f"{prefix}{name}"
+        if name not in known:
+            problems[key] = f"{key}={shown(value)} is not a setting. {_nearest(str(name), known, prefix)}"
+        elif is_dataclass(known[name].type):
+            given[name] = parse(known[name].type, value, problems, key + ".")
+        else:
+            try:
+                given[name] = _setting(known[name], value)
+            except ValueError:
+                problems[key] = f"{key}={shown(value)} is not allowed. {_fix(known[name], value)}"
+    return kind(**given)
+
+
+def describe(member: Field[Any]) -> str:
+    bounds = [text.format(member.metadata[rule]) for rule, text in _BOUNDS.items() if rule in member.metadata]
+    return _describe(member.type) + (f" ({' and '.join(bounds)})" if bounds else "")
+
+
+def options(kind: Any) -> tuple[Any, ...]:
+    return get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
+
+
+def _describe(kind: Any) -> str:
+    if len(options(kind)) > 1:
+        return " or ".join(map(_describe, options(kind)))
+    if get_origin(kind) is Literal:
+        return " or ".join(get_args(kind))
+    if get_origin(kind) is tuple:
+        item, rest = get_args(kind)
+        return f"a list{'' if rest is ... else ' of two'}, each {_describe(item)}"
+    return _NAMES.get(kind, "a mapping")
+
+
+def _nearest(name: str, known: Mapping[str, Any], prefix: str) -> str:
+    elsewhere = [key for key, member, _ in settings() if member.name == name]
+    return f"Did you mean {elsewhere[0]}?" if elsewhere else suggest(name, known, prefix)
+
+
+def _fix(member: Field[Any], value: Any) -> str:
+    if get_origin(member.type) is Literal:
+        return suggest(str(value), get_args(member.type))
+    return f"Give {describe(member)}."
+
+
+def _setting(member: Field[Any], value: Any) -> Any:
+    rules = member.metadata
+    if not isinstance(value, bool) and value in rules.get("unset", ()):
+        return None
+    value = _convert(member.type, value)
+    for number in value if isinstance(value, tuple) else [value]:
+        if type(number) in (int, float) and not (
+            rules.get("least", -math.inf) <= number and rules.get("above", -math.inf) < number < rules.get("below", math.inf)
+        ):
+            raise ValueError
+    if rules.get("path") and isinstance(value, str) and "://" not in value and not value.startswith(_URL_MARKS):
+        path = Path(value).expanduser()
+        if rules["path"] is True or path.exists() or value.startswith((".", "~")):
+            return str(path.resolve())
+    return value
+
+
+def _convert(kind: Any, value: Any) -> Any:
+    for option in options(kind):
+        origin, arguments = get_origin(option), get_args(option)
+        if origin is Literal and isinstance(value, str) and value in arguments:
+            return value
+        if origin is tuple and isinstance(value, list) and (arguments[1] is ... or len(value) == len(arguments)):
+            return tuple(_convert(arguments[0], item) for item in value)
+        if type(value) is (origin or option) and value != "":
+            return value
+    if type(value) is int and float in options(kind):
+        return float(value)
+    if type(value) is float and value.is_integer() and int in options(kind):  # 1e4 steps
+        return int(value)
+    if type(value) is int and str in options(kind):  # a column or a run named 2024
+        return str(value)
+    raise ValueError

@@ -1,0 +1,64 @@
+"""Attention over sequences that lie end to end, through a kernel that wants rows of one length."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+# query, key, value as (rows, heads, length, size); the keys that are real, or None for all; causal; dropout
+Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, bool, float], Tensor]
+
+_SHORTEST_IN_GROUP = 0.6  # of its longest: less pads more, more calls the kernel more often
+
+
+def fused_kernel(query: Tensor, key: Tensor, value: Tensor, real: Tensor | None, causal: bool, rate: float) -> Tensor:
+    grouped = query.shape[1] != key.shape[1]
+    return scaled_dot_product_attention(query, key, value, real, rate, is_causal=causal, enable_gqa=grouped)
+
+
+class Attention:
+    """Made once for a micro-batch and called by every layer, on tensors of (tokens, heads, size).
+
+    Sequences of similar length are padded to rows together; a block-diagonal mask would be many times slower.
+    """
+
+    def __init__(self, lengths: Sequence[int], causal: bool, kernel: Kernel, device: torch.device) -> None:
+        self.causal, self.kernel = causal, kernel
+        self.shapes = [(len(lengths), lengths[0])]
+        self.real: list[Tensor | None] = [None]
+        self.to_rows: Tensor | None = None
+        self.to_tokens: Tensor | None = None
+        if len(set(lengths)) > 1:
+            self._group(np.array(lengths), device)
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
+        groups = zip(self._rows(query), self._rows(key), self._rows(value), self.real, strict=True)
+        outputs = [self.kernel(*group, self.causal, dropout).transpose(1, 2) for group in groups]
+        flat = [output.reshape(-1, query.shape[1] * query.shape[2]) for output in outputs]
+        return flat[0] if self.to_tokens is None else torch.cat(flat).index_select(0, self.to_tokens)
+
+    def _rows(self, tokens: Tensor) -> list[Tensor]:
+        parts: Sequence[Tensor] = [tokens]
+        if self.to_rows is not None:
+            parts = tokens.index_select(0, self.to_rows).split([rows * length for rows, length in self.shapes])
+        return [part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, self.shapes, strict=True)]
+
+    def _group(self, lengths: np.ndarray, device: torch.device) -> None:
+        starts = lengths.cumsum() - lengths
+        waiting = np.argsort(-lengths, kind="stable")
+        self.shapes, self.real, sources, reals = [], [], [], []
+        while len(waiting):
+            longest = int(lengths[waiting[0]])
+            members, waiting = np.split(waiting, [(lengths[waiting] >= _SHORTEST_IN_GROUP * longest).sum()])
+            real = np.arange(longest) < lengths[members, None]
+            # Padding follows the real tokens, so a causal mask already hides it.
+            masked = not (self.causal or real.all())
+            self.shapes.append(real.shape)
+            self.real.append(torch.from_numpy(real[:, None, None]).to(device) if masked else None)
+            sources.append((starts[members, None] + np.arange(longest) * real).ravel())
+            reals.append(real.ravel())
+        to_rows, slots = np.concatenate(sources), np.flatnonzero(np.concatenate(reals))
+        self.to_rows = torch.from_numpy(to_rows).to(device)
+        self.to_tokens = torch.from_numpy(slots[np.argsort(to_rows[slots])]).to(device)

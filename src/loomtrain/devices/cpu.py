@@ -1,0 +1,83 @@
+"""The CPU: gloo, with the collectives and the attention that are quickest there."""
+
+import ctypes
+import os
+import resource
+import sys
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from loomtrain.devices.attention import fused_kernel
+from loomtrain.devices.base import Device
+from loomtrain.torch_private import cpu_computes_bf16
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def _kernel(query: Tensor, key: Tensor, value: Tensor, real: Tensor | None, causal: bool, rate: float) -> Tensor:
+    """With dropout torch has no fused kernel here, and its plain one spends most of its time drawing the mask."""
+    if rate == 0:
+        return fused_kernel(query, key, value, real, causal, rate)
+    if (copies := query.shape[1] // key.shape[1]) > 1:
+        key, value = key.repeat_interleave(copies, 1), value.repeat_interleave(copies, 1)
+    scores = (query * query.shape[-1] ** -0.5) @ key.mT
+    if causal:
+        real = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
+    if real is not None:
+        scores += torch.where(real, 0.0, -torch.inf)
+    # One 64-bit draw decides four elements.
+    draws = torch.empty(-(-scores.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
+    dropped = min(round(rate * 2**16), 2**16 - 1)
+    kept = draws.view(torch.int16)[: scores.numel()].view_as(scores) >= dropped - 2**15
+    return (scores.softmax(-1) * kept.view(torch.uint8)) @ value / (1 - dropped / 2**16)
+
+
+class Cpu(Device):
+    name = "cpu"
+    backend = "gloo"
+    logits_at_once = 1 << 24
+    kernel = staticmethod(_kernel)
+
+    def __init__(self, local_rank: int, local_ranks: int, deterministic: bool) -> None:
+        super().__init__(local_rank, local_ranks, deterministic)
+        self.torch = torch.device("cpu")
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        if "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(1, min(cores // local_ranks, torch.get_num_threads())))
+        if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+            # glibc gives large blocks back at once, and each step would fault the same pages in again.
+            mallopt(_M_MMAP_MAX, 0)
+            mallopt(_M_TRIM_THRESHOLD, -1)
+
+    @staticmethod
+    def present() -> bool:
+        return True
+
+    @staticmethod
+    def count() -> int:
+        return 1
+
+    def computes_bf16(self) -> bool:
+        return cpu_computes_bf16()
+
+    def seed(self, seed: int) -> None:
+        torch.default_generator.manual_seed(seed)
+
+    def peak_bytes(self) -> int:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+    # Gloo's own all-gather and reduce-scatter take several times as long as these.
+
+    def all_gather(self, parts: Tensor, group: dist.ProcessGroup) -> None:
+        for work in [dist.broadcast(part, group=group, group_src=i, async_op=True) for i, part in enumerate(parts)]:
+            work.wait()
+
+    def start_reduce_scatter(self, parts: Tensor, group: dist.ProcessGroup) -> dist.Work:
+        return dist.all_reduce(parts, group=group, async_op=True)
+
+    def reduce_scatter(self, parts: Tensor, group: dist.ProcessGroup) -> Tensor:
+        received = torch.empty_like(parts)
+        dist.all_to_all_single(received, parts, group=group)
+        return received.sum(0)

@@ -1,0 +1,53 @@
+"""NVIDIA GPUs. Written from torch's documents; it has not been run on one."""
+
+import os
+from pathlib import Path
+
+import torch
+
+from loomtrain.devices.base import Device
+from loomtrain.errors import UserError
+
+# Dense bf16 FLOP/s, by the first entry that the device's name contains.
+_PEAK_FLOPS = {"H100 NVL": 835e12, "H100 PCIe": 756e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}
+
+
+class Cuda(Device):
+    name = "cuda"
+    backend = "nccl"
+
+    def __init__(self, local_rank: int, local_ranks: int, deterministic: bool) -> None:
+        super().__init__(local_rank, local_ranks, deterministic)
+        visible = self.count()
+        if visible < local_ranks and not (visible == 1 and "SLURM_LOCALID" in os.environ):  # Slurm may bind one each
+            raise UserError(f"trainer.devices={local_ranks} is more than the {visible} GPUs here. Use {visible}.")
+        self.torch = torch.device("cuda", local_rank % visible)
+        torch.cuda.set_device(self.torch)
+        if deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.use_deterministic_algorithms(True)
+
+    @staticmethod
+    def present() -> bool:
+        hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+        return not hidden and (torch.cuda.device_count() > 0 or any(Path("/dev").glob("nvidia[0-9]*")))
+
+    @staticmethod
+    def count() -> int:
+        if count := torch.cuda.device_count():  # asks NVML, so ranks can still be forked afterwards
+            return count
+        cause = "finds no usable GPU; check nvidia-smi" if torch.version.cuda else "is built without CUDA; install one with"
+        raise UserError(f"CUDA cannot be used: torch {torch.__version__} {cause}. Or set trainer.accelerator=cpu.")
+
+    def computes_bf16(self) -> bool:
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+
+    def seed(self, seed: int) -> None:
+        torch.cuda.manual_seed(seed)
+
+    def peak_bytes(self) -> int:
+        return torch.cuda.max_memory_allocated(self.torch)
+
+    def peak_flops(self, dtype: "torch.dtype") -> float | None:
+        name = torch.cuda.get_device_name(self.torch) if dtype == torch.bfloat16 else ""
+        return next((flops for model, flops in _PEAK_FLOPS.items() if model in name), None)

@@ -1,0 +1,98 @@
+"""Local files that several processes share: the cache, locks, and writes that appear whole."""
+
+import fcntl
+import json
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+
+def cache_root() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "loomtrain"
+    return Path(os.environ.get("LOOMTRAIN_CACHE") or default).absolute()
+
+
+@contextmanager
+def locked(path: Path, patience: float = float("inf")) -> Iterator[None]:
+    """Hold a lock, or raise BlockingIOError after `patience` seconds. The kernel frees it when its owner dies."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    deadline = time.monotonic() + patience
+    with path.open("a") as file:
+        while True:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.1)
+        yield
+
+
+def sync(path: Path) -> None:
+    """Make a file's bytes, or a folder's list of names, survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_whole(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft.write_text(text, encoding="utf-8")
+    sync(draft)
+    draft.replace(path)
+
+
+@contextmanager
+def whole_folder(path: Path) -> Iterator[Path]:
+    """Yield a draft folder, which takes the place of `path` only once it is complete."""
+    draft = path.with_name(f".{path.name}.partial")
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        for file in draft.iterdir():
+            sync(file)
+        shutil.rmtree(path, ignore_errors=True)
+        draft.rename(path)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def digest(value: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+def file_digest(path: Path) -> str:
+    """A hash of the content. It is remembered until the file changes, so a large corpus is read once."""
+    stat = path.stat()
+    memo = cache_root() / "digests" / digest([str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
+    if memo.exists():
+        return memo.read_text()
+    content = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 22):
+            content.update(chunk)
+    if time.time() - stat.st_ctime > 2:  # a file this fresh could change again within one tick of its clock
+        memo.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(memo, content.hexdigest())
+    return content.hexdigest()
+
+
+def cached(kind: str, recipe: Any, make: Callable[[Path], None]) -> Path:
+    """The cache's folder for `recipe`. One process fills it through `make`; the others wait."""
+    folder = cache_root() / kind / digest(recipe)
+    if not folder.exists():
+        with locked(folder.with_suffix(".lock")):
+            if not folder.exists():
+                with whole_folder(folder) as draft:
+                    make(draft)
+    return folder

@@ -1,0 +1,75 @@
+"""Downloading, tokenizing and checking: all that must be done before the ranks meet, or one would wait on another."""
+
+from dataclasses import dataclass
+
+from loomtrain import models, streams, tasks
+from loomtrain.checkpoint.pretrained import Pretrained, match
+from loomtrain.config import Config
+from loomtrain.config.derive import architecture_of, tokenizer_source_of
+from loomtrain.data.delimited import Dialect
+from loomtrain.data.encode import documents
+from loomtrain.data.order import Shuffle
+from loomtrain.data.source import Source
+from loomtrain.data.store import Rows, Subset
+from loomtrain.data.tokenizer import Tokenizer, load_tokenizer, train_tokenizer
+from loomtrain.errors import UserError
+from loomtrain.tasks import Task
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Small enough to hand to each rank: it names files in the cache."""
+
+    task: Task
+    train: Rows | None
+    validation: Rows | None
+    pretrained: Pretrained | None
+
+
+def gather_inputs(config: Config) -> Inputs:
+    architecture = architecture_of(config)
+    task = tasks.create(config, architecture, tokenizer_of(config))
+    train = task.read(source_of(config, "train")) if config.data.train_dir else None
+    validation = None
+    if config.data.val_dir:
+        validation = task.read(source_of(config, "validation")) if config.trainer.limit_val_batches else None
+    elif config.data.val_fraction and train:
+        train, validation = _hold_out(train, config)
+
+    pretrained = None
+    if config.model.pretrained:
+        model = models.create(task.architecture, task.classifies)
+        pretrained = match(config.model.pretrained, model, task.keeps_head)
+        task.notices += filter(None, [pretrained.notice])
+    return Inputs(task, train, validation, pretrained)
+
+
+def source_of(config: Config, split: str) -> Source:
+    data = config.data
+    location = data.train_dir if split == "train" else data.val_dir
+    return Source(location or "", split, data.dev_choose_samples, Dialect(data.column_names, data.delimiter, data.quoting))
+
+
+def tokenizer_of(config: Config) -> Tokenizer | None:
+    settings, name = config.data.tokenizer, tokenizer_source_of(config)
+    if name and (tokenizer := load_tokenizer(name)):
+        return tokenizer
+    if settings.type:
+        raise UserError(f"data.tokenizer.type={settings.type} holds no tokenizer. Name a model that has one.")
+    source, column = source_of(config, "train"), config.data.text_column
+    if name or not settings.vocab_size or not source.location or source.first().column("input_ids"):
+        return None
+    return train_tokenizer(
+        lambda: (text for text, _ in documents(source.rows(), column)), [source.recipe(), column], settings.vocab_size
+    )
+
+
+def _hold_out(rows: Rows, config: Config) -> tuple[Rows, Rows]:
+    held = max(1, round(len(rows) * config.data.val_fraction))
+    if held >= len(rows):
+        raise UserError(
+            f"data.val_fraction={config.data.val_fraction} leaves none of {len(rows)} examples to train on. Lower it."
+        )
+    # Rows that are trained on in their own order keep it, and the last ones are held out.
+    shuffle = Shuffle(len(rows), streams.key(config.seed, "held out")) if config.data.shuffle else range(len(rows))
+    return Subset(rows, shuffle, range(len(rows) - held)), Subset(rows, shuffle, range(len(rows) - held, len(rows)))

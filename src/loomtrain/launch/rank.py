@@ -1,0 +1,54 @@
+"""One rank: join the others, build the run, do the work."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from loomtrain import console
+from loomtrain.config import Config
+from loomtrain.config.derive import layout_of, max_seconds_of
+from loomtrain.devices import Device
+from loomtrain.errors import RunError
+from loomtrain.inputs import Inputs
+from loomtrain.launch.place import Place
+from loomtrain.parallel.mesh import Mesh
+from loomtrain.run import Run, build
+from loomtrain.stop import Stop
+
+MEMORY_ADVICE = (
+    "These need less memory: a smaller data.micro_batch_size, model.activations_checkpoint_granularity=full, "
+    "distributed_strategy.zero1=true on more ranks, a larger distributed_strategy.tensor_model_parallel_size or "
+    "pipeline_model_parallel_size, a shorter data.seq_length."
+)
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    inputs: Inputs
+    device: type[Device]
+    work: Callable[[Run, Stop], Any]
+    started: float  # on the wall clock
+
+
+def join(job: Job, place: Place, rendezvous: str, beat: Callable[[bool], None] = lambda watched: None) -> Any:
+    config, trainer = job.config, job.config.trainer
+    console.speak_if(place.rank == 0)
+    device = job.device(place.local_rank, place.local_ranks, trainer.deterministic)
+    timeout = timedelta(seconds=trainer.hang_timeout)
+    dist.init_process_group(device.backend, rendezvous, timeout, place.ranks, place.rank)
+    try:
+        kv_heads = job.inputs.task.architecture.kv_heads
+        mesh = Mesh(layout_of(config, place.ranks), place.rank, device, kv_heads, trainer.hang_timeout)
+        stop = Stop(job.started + max_seconds_of(config), trainer.shutdown_timeout, beat)
+        result = job.work(build(config, job.inputs, mesh), stop)
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+            raise RunError(f"Out of memory: {str(error).partition(chr(10))[0]}\n{MEMORY_ADVICE}") from error
+        raise
+    dist.destroy_process_group()  # not after an error: it would wait for ranks that are waiting for this one
+    return result

@@ -1,0 +1,74 @@
+"""When checkpoints are saved, and the users' callbacks' part in them."""
+
+from typing import Any
+
+import torch
+from pytorch_lightning import Callback, Trainer
+
+from loomtrain.checkpoint.shelf import Shelf
+from loomtrain.errors import UserError
+from loomtrain.resume import snapshot
+
+
+class Saving(Callback):
+    """It comes after the other callbacks, and a step's validation, so that a checkpoint has what they made of it."""
+
+    def __init__(self, shelf: Shelf, others: list[Callback], saved_step: int) -> None:
+        self.shelf, self.others, self.saved_step = shelf, others, saved_step
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, *args: Any, **kwargs: Any) -> None:
+        self.shelf.wait(block=False)
+        if not trainer.limit_val_batches:
+            self._save_if_due(module)
+
+    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._save_if_due(module)
+
+    def save(self, module: Any, in_background: bool = False) -> None:
+        progress = module.progress
+        if progress.step != self.saved_step:
+            progress.callbacks = {each.state_key: _to_json(each.state_dict(), each) for each in self.others}
+            self.shelf.save(progress.step, snapshot(module.run, progress), in_background)
+            self.saved_step = progress.step
+
+    def _save_if_due(self, module: Any) -> None:
+        manager = module.run.config.exp_manager
+        interval = manager.checkpoint_callback_params.every_n_train_steps
+        if interval and module.progress.step % interval == 0:
+            self.save(module, manager.async_checkpointing)
+
+
+def restore_callbacks(callbacks: list[Callback], states: dict[str, Any]) -> None:
+    for callback in callbacks:
+        state = _from_json(states.get(callback.state_key))
+        if state:
+            callback.load_state_dict(state)
+        _to_json(callback.state_dict(), callback)  # better refused now than at the first save
+
+
+def _to_json(value: Any, owner: Callback) -> Any:
+    """Containers are tagged, so that they come back as they were without a pickle."""
+    if isinstance(value, torch.Tensor):
+        return {"tensor": value.tolist(), "dtype": str(value.dtype).removeprefix("torch.")}
+    if isinstance(value, dict):
+        return {"dict": [[_to_json(key, owner), _to_json(item, owner)] for key, item in value.items()]}
+    if type(value) in (list, tuple, set):
+        return {type(value).__name__: [_to_json(item, owner) for item in value]}
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise UserError(
+        f"The state of the callback {type(owner).__name__} holds a {type(value).__name__}, which a checkpoint cannot "
+        "store. Return numbers, text, tensors, lists and dicts from its state_dict."
+    )
+
+
+def _from_json(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    if "tensor" in value:
+        return torch.tensor(value["tensor"], dtype=getattr(torch, value["dtype"]))
+    [(kind, items)] = value.items()
+    if kind == "dict":
+        return {_from_json(key): _from_json(item) for key, item in items}
+    return {"list": list, "tuple": tuple, "set": set}[kind](map(_from_json, items))

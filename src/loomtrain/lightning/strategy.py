@@ -1,0 +1,93 @@
+"""A strategy that leaves the model alone: it is already sharded, on its device, in a running process group."""
+
+from typing import Any
+
+import torch
+from pytorch_lightning.accelerators import Accelerator
+from pytorch_lightning.strategies import Strategy
+from torch import Tensor
+
+from loomtrain.errors import UserError
+from loomtrain.parallel.mesh import Mesh
+
+
+class Ready(Accelerator):
+    """A device that `devices/` has already set up."""
+
+    def setup_device(self, device: torch.device) -> None:
+        pass
+
+    def teardown(self) -> None:
+        pass
+
+    def get_device_stats(self, device: Any) -> dict[str, Any]:
+        return {}
+
+    @staticmethod
+    def parse_devices(devices: Any) -> Any:
+        return devices
+
+    @staticmethod
+    def get_parallel_devices(devices: Any) -> Any:
+        return [None]
+
+    @staticmethod
+    def auto_device_count() -> int:
+        return 1
+
+    @staticmethod
+    def is_available() -> bool:
+        return True
+
+    @staticmethod
+    def name() -> str:
+        return "loomtrain"
+
+
+class MeshStrategy(Strategy):
+    def __init__(self, mesh: Mesh, local_rank: int) -> None:
+        super().__init__(accelerator=Ready())
+        self.mesh, self.local_rank = mesh, local_rank
+        self.global_rank, self.world_size = mesh.rank, mesh.layout.world
+
+    @property
+    def root_device(self) -> torch.device:
+        return self.mesh.device.torch
+
+    @property
+    def is_global_zero(self) -> bool:
+        return self.mesh.rank == 0
+
+    def model_to_device(self) -> None:
+        pass
+
+    def batch_to_device(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        return batch
+
+    def teardown(self) -> None:
+        pass
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        if not isinstance(tensor, Tensor):
+            return tensor
+        values, name = self.all_gather(tensor), str(reduce_op or "sum").lower().rpartition(".")[2]
+        return {"sum": values.sum, "max": values.amax, "min": values.amin}.get(name, values.float().mean)(0)
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        votes = self.mesh.hosts.collect(decision)
+        return min(votes) if all else max(votes)
+
+    def barrier(self, name: str | None = None) -> None:
+        self.mesh.hosts.sum_(torch.zeros(1))
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        return self.mesh.hosts.collect(obj if self.mesh.rank == src else None)[src]
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        return torch.stack(self.mesh.hosts.collect(tensor.detach().cpu())).to(tensor.device)
+
+    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        raise UserError(
+            "A callback asked Lightning to save a checkpoint, which would hold one rank's part of the model. "
+            "Remove it from trainer.callbacks, and set exp_manager.checkpoint_callback_params."
+        )

@@ -1,0 +1,110 @@
+"""The two ends of a language model. Each may hold only some rows of the vocabulary, from `first_row` on."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from loomtrain.data.batch import IGNORE
+from loomtrain.models.layers import Seam, weights
+
+
+class VocabularyRows(nn.Module):
+    first_row = 0
+
+    def __init__(self, size: int, width: int, seam: Seam) -> None:
+        super().__init__()
+        self.weight = weights(size, width)
+        self.size, self.seam = size, seam
+
+    def locate(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's row here, or row 0, and whether it is here."""
+        rows = tokens - self.first_row
+        here = (rows >= 0) & (rows < len(self.weight))
+        return rows * here, here
+
+
+class Lookup(VocabularyRows):
+    def __init__(self, size: int, width: int, seam: Seam, pad_id: int | None) -> None:
+        super().__init__(size, width, seam)
+        self.pad_id = -1 if pad_id is None else pad_id
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        rows, here = self.locate(tokens)
+        pad_row = self.pad_id - self.first_row  # as in `transformers`, looking it up teaches it nothing
+        found = functional.embedding(rows, self.weight, pad_row if 0 <= pad_row < len(self.weight) else None)
+        return self.seam.scatter(found * here[:, None])
+
+
+class Output(VocabularyRows):
+    rows_at_once = 256
+
+    def __init__(self, size: int, width: int, seam: Seam, bias: bool = False) -> None:
+        super().__init__(size, width, seam)
+        self.bias = weights(size) if bias else None
+
+    def forward(self, hidden: Tensor) -> "Logits":
+        return Logits(self.seam.gather(hidden), self)
+
+
+@dataclass(frozen=True)
+class Logits:
+    """Logits that are never held whole: they would be a step's largest tensor."""
+
+    hidden: Tensor
+    output: Output
+
+    def cross_entropy(self, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """The summed loss, and how many labels had the highest logit."""
+        output = self.output
+        return _CrossEntropy.apply(self.hidden, output.weight, output.bias, labels, output, torch.is_grad_enabled())
+
+
+def _softmax(hidden: Tensor, labels: Tensor, output: Output) -> tuple[Tensor, Tensor, Tensor]:
+    """For one chunk: the probabilities of the rows held here, each label's loss, and whether it came first."""
+    logits = functional.linear(hidden, output.weight, output.bias).float()
+    rows, here = output.locate(labels)
+    logits -= output.seam.largest(logits.amax(1, keepdim=True))
+    wanted = logits.gather(1, rows[:, None])[:, 0] * here
+    wanted, total = output.seam.total(torch.stack([wanted, logits.exp_().sum(1)]))
+    counts = labels != IGNORE
+    return logits.mul_((counts / total)[:, None]), (total.log() - wanted) * counts, (wanted == 0) & counts
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """The gradient of a sum is known up to a factor, so it is made while each chunk's logits are still at hand."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, output: Output, learns: bool
+    ) -> tuple[Tensor, Tensor]:
+        d_hidden = torch.empty_like(hidden) if learns else None
+        d_weight = torch.zeros_like(weight, dtype=torch.float32) if learns and weight.requires_grad else None
+        d_bias = torch.zeros_like(bias, dtype=torch.float32) if learns and bias is not None else None
+        losses, hits = [], []
+        for start in range(0, len(hidden), output.rows_at_once):
+            chunk = slice(start, start + output.rows_at_once)
+            d_logits, loss, hit = _softmax(hidden[chunk], labels[chunk], output)
+            losses.append(loss)
+            hits.append(hit)
+            if d_hidden is not None:
+                rows, here = output.locate(labels[chunk])
+                d_logits.scatter_add_(1, rows[:, None], -here[:, None].float())
+                if d_bias is not None:
+                    d_bias += d_logits.sum(0)
+                d_logits = d_logits.to(hidden.dtype)
+                torch.mm(d_logits, weight, out=d_hidden[chunk])
+                if d_weight is not None and hidden.dtype == torch.float32:
+                    d_weight.addmm_(d_logits.T, hidden[chunk])
+                elif d_weight is not None:
+                    d_weight += d_logits.T @ hidden[chunk]
+            del d_logits  # before the next chunk's are made
+        ctx.gradients = d_hidden, d_weight, d_bias
+        return torch.cat(losses).sum(), torch.cat(hits).sum()
+
+    @staticmethod
+    def backward(ctx: Any, d_loss: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        return *(None if gradient is None else gradient.mul_(d_loss) for gradient in gradients), None, None, None

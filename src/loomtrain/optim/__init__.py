@@ -1,0 +1,1 @@
+"""Optimizers over master weights, and learning-rate schedules."""

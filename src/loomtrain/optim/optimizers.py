@@ -1,0 +1,45 @@
+"""Ordinary torch optimizers over the buckets' flat master weights. They act element by element, so any cut is fine."""
+
+from typing import Any
+
+import torch
+
+from loomtrain.config.schema import Optim
+from loomtrain.parallel.buckets import Bucket
+
+
+class LegacyAdamW(torch.optim.AdamW):
+    """NxDT's `adamw_fp32OptState`: eps is added before the bias correction, and weights decay after the update."""
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        loss = closure() if closure else None
+        for group in self.param_groups:
+            eps, decay = group["eps"], group["weight_decay"]
+            learning = [master for master in group["params"] if master.grad is not None]
+            for master in learning:
+                state = self.state[master]
+                if not state:
+                    state.update(step=torch.zeros(()), exp_avg=master * 0, exp_avg_sq=master * 0)
+                state["step"] += 1
+                (first, second), step = group["betas"], state["step"].item()
+                state["exp_avg"].lerp_(master.grad, 1 - first)
+                state["exp_avg_sq"].mul_(second).addcmul_(master.grad, master.grad, value=1 - second)
+                rate = group["lr"] * (1 - second**step) ** 0.5 / (1 - first**step)
+                master.addcdiv_(state["exp_avg"], state["exp_avg_sq"].sqrt().add_(eps), value=-rate)
+                master.mul_(1 - group["lr"] * decay)
+        return loss
+
+
+def create_optimizer(optim: Optim, buckets: list[Bucket]) -> torch.optim.Optimizer:
+    decay = (0.01 if optim.name == "adamw" else 0.0) if optim.weight_decay is None else optim.weight_decay
+    groups = [
+        {"params": [bucket.master for bucket in buckets if bucket.decays == decays], "weight_decay": decay * decays}
+        for decays in (True, False)
+    ]
+    betas = optim.betas or (0.9, 0.999)
+    if optim.name == "sgd":
+        return torch.optim.SGD(groups, optim.lr, optim.momentum or 0.0, fused=True)
+    if optim.name == "adamw_fp32OptState":
+        return LegacyAdamW(groups, optim.lr, betas, optim.eps or 1e-6)
+    return torch.optim.AdamW(groups, optim.lr, betas, optim.eps or 1e-8, fused=True)

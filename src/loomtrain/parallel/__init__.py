@@ -1,0 +1,1 @@
+"""Tensor, sequence, pipeline and data parallelism, driven by a model's sharding table."""

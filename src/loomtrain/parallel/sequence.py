@@ -1,0 +1,65 @@
+"""The seam of a tensor-parallel model: all-gather and reduce-scatter along the tokens, each the other's gradient.
+
+They are operators of our own, so a compiled graph names no process group (it is the same on every rank and in every
+run) and the device still chooses how to carry them out.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loomtrain.models.layers import Seam
+from loomtrain.parallel.mesh import Mesh
+
+_mesh: Mesh
+
+
+@torch.library.custom_op("loomtrain::gather", mutates_args=())
+def _gather(x: Tensor, ranks: int) -> Tensor:
+    whole = x.new_empty(ranks * len(x), *x.shape[1:])
+    parts = whole.view(ranks, *x.shape)
+    parts[_mesh.tensor.index] = x
+    _mesh.device.all_gather(parts, _mesh.tensor.handle)
+    return whole
+
+
+@torch.library.custom_op("loomtrain::scatter", mutates_args=())
+def _scatter(x: Tensor, ranks: int) -> Tensor:
+    return _mesh.device.reduce_scatter(x.contiguous().unflatten(0, (ranks, -1)), _mesh.tensor.handle)
+
+
+def _remember(ctx: Any, inputs: tuple[Tensor, int], output: Tensor) -> None:
+    ctx.ranks = inputs[1]
+
+
+_gather.register_fake(lambda x, ranks: x.new_empty(x.shape[0] * ranks, *x.shape[1:]))
+_scatter.register_fake(lambda x, ranks: x.new_empty(x.shape[0] // ranks, *x.shape[1:]))
+_gather.register_autograd(lambda ctx, grad: (_scatter(grad, ctx.ranks), None), setup_context=_remember)
+_scatter.register_autograd(lambda ctx, grad: (_gather(grad, ctx.ranks), None), setup_context=_remember)
+
+
+class SequenceSeam(Seam):
+    def __init__(self, mesh: Mesh) -> None:
+        global _mesh
+        _mesh, self.group, self.ranks = mesh, mesh.tensor, mesh.tensor.size
+
+    def gather(self, some_tokens: Tensor) -> Tensor:
+        return _gather(some_tokens, self.ranks)
+
+    def scatter(self, partial_sums: Tensor) -> Tensor:
+        return _scatter(partial_sums, self.ranks)
+
+    def own(self, all_tokens: Tensor) -> Tensor:
+        return all_tokens.chunk(self.ranks)[self.group.index]
+
+    def share(self, some_tokens: Tensor) -> Tensor:
+        parts = list(self.gather(some_tokens.detach()).chunk(self.ranks))
+        parts[self.group.index] = some_tokens  # only these carry a gradient here
+        return torch.cat(parts)
+
+    def total(self, partial_sums: Tensor) -> Tensor:
+        return self.group.sum_(partial_sums)
+
+    def largest(self, values: Tensor) -> Tensor:
+        return self.group.max_(values)

@@ -1,0 +1,17 @@
+"""What is learned: rows to targets, a loss as sums, and metrics from those sums."""
+
+from loomtrain.architecture import Architecture
+from loomtrain.config import Config
+from loomtrain.data.tokenizer import Tokenizer
+from loomtrain.tasks.base import Task
+from loomtrain.tasks.causal_lm import CausalLM
+from loomtrain.tasks.classification import Classification
+from loomtrain.tasks.masked_lm import MaskedLM
+
+__all__ = ["Task", "create"]
+
+_TASKS: dict[str, type[Task]] = {"causal_lm": CausalLM, "masked_lm": MaskedLM, "classification": Classification}
+
+
+def create(config: Config, architecture: Architecture, tokenizer: Tokenizer | None) -> Task:
+    return _TASKS[config.task](config, architecture, tokenizer)

@@ -1,0 +1,86 @@
+"""What a task provides."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from loomtrain.architecture import Architecture
+from loomtrain.config import Config
+from loomtrain.config.derive import head_size_of, seq_length_of
+from loomtrain.data.batch import MicroBatch, Sequence
+from loomtrain.data.source import Source
+from loomtrain.data.store import Columns, Rows, Store
+from loomtrain.data.tokenizer import Tokenizer
+from loomtrain.errors import UserError
+
+
+class Task(ABC):
+    classifies = False  # which head the model needs
+    keeps_head = True  # whether a pretrained head means what this task needs
+    narrow = True  # few positions have a label
+    full_length = False  # every example has seq_length tokens
+    sums = 2  # how many numbers `loss` returns
+
+    def __init__(self, config: Config, architecture: Architecture, tokenizer: Tokenizer | None) -> None:
+        self.config, self.architecture, self.tokenizer = config, architecture, tokenizer
+        self.seq_length = seq_length_of(config, architecture)
+        self.notices: list[str] = []  # for the user, at start-up
+        self.contents: dict[str, str] = {}  # by split, a digest of the tokens
+
+    @abstractmethod
+    def read(self, source: Source) -> Rows:
+        """The source's examples, tokenized into the cache. The training data is read first."""
+
+    @abstractmethod
+    def sequences(self, row: Columns, key: tuple[int | str, ...]) -> list[Sequence]:
+        """One example with its targets. `key` names its random stream."""
+
+    @abstractmethod
+    def loss(self, outputs: Any, batch: MicroBatch) -> Tensor:
+        """Sums over the micro-batch: the loss, the count that it will be divided by, then whatever `metrics` needs."""
+
+    @abstractmethod
+    def metrics(self, sums: np.ndarray) -> dict[str, float]:
+        """A validation's figures besides its loss."""
+
+    def report(self, sums: np.ndarray) -> str | None:
+        """What is worth showing once, after the last validation."""
+        return None
+
+    def flops(self, tokens: int, examples: int) -> float:
+        """The useful arithmetic of a training step: matrix products, with nothing for padding or recomputation."""
+        model = self.architecture
+        seen = tokens / examples / (2 if model.causal else 1)
+        attention = 2 * model.heads * model.head_size * seen
+        return 6 * tokens * (model.layers * (model.block_size + attention) + head_size_of(self.config, model))
+
+    def needed_tokenizer(self, reason: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise UserError(
+                f"{reason}, and there is no tokenizer. Set data.tokenizer.type to a Hub name, a folder or a "
+                "SentencePiece .model file, or data.tokenizer.vocab_size to train one."
+            )
+        return self.tokenizer
+
+    def checked(self, store: Store, source: Source) -> Store:
+        """Refuse ids that the model has no row for; some devices would read past the table in silence."""
+        facts, model = store.facts, self.architecture
+        largest = max(facts["largest_token"], facts.get("largest_labels", 0))
+        if largest >= model.vocab_size:
+            raise UserError(
+                f"{source.location} has the token {largest}, but the model's vocabulary ends at {model.vocab_size - 1}. "
+                "Use the model's own tokenizer, or raise model.vocab_size for a new model."
+            )
+        if facts.get("largest_types", 0) >= max(model.token_types, 1) and not model.causal:
+            raise UserError(
+                f"{source.location} has the token type {facts['largest_types']}, but the model has "
+                f"{model.token_types} types. Use the model's own tokenizer."
+            )
+        if facts["cut"]:
+            self.notices.append(
+                f"{facts['cut']:,} of the {len(store):,} rows of {source.location} were cut to {self.seq_length} tokens."
+            )
+        self.contents[source.split] = facts["digest"]
+        return store
