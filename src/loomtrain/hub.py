@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from loomtrain.errors import UserError
+from loomtrain.files import cached
 
 
 def model_file(source: str, name: str) -> Path | None:
@@ -13,17 +14,20 @@ def model_file(source: str, name: str) -> Path | None:
         path = Path(source) / name
         return path if path.is_file() else None
 
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+    import huggingface_hub as hub
+
+    def list_files(folder: Path) -> None:
+        (folder / "files.json").write_text(json.dumps([file.rfilename for file in hub.model_info(source).siblings or ()]))
 
     try:
-        known = try_to_load_from_cache(source, name)
-        if known is not None:
-            return Path(known) if isinstance(known, str) else None
-        return Path(hf_hub_download(source, name))
-    except errors.RemoteEntryNotFoundError:
-        return None
-    except (OSError, ValueError) as error:
-        reason = str(error).strip().splitlines()[0]
+        if isinstance(known := hub.try_to_load_from_cache(source, name), str):
+            return Path(known)
+        if hub.is_offline_mode() and name != "config.json":
+            return None
+        listed = json.loads((cached("hub", source, list_files) / "files.json").read_bytes())
+        return Path(hub.hf_hub_download(source, name)) if name in listed else None
+    except Exception as error:  # the Hub's client lets its HTTP library's errors through
+        reason = str(error).strip().partition("\n")[0]
         raise UserError(
             f"{source} is not a folder, and the Hub did not give its {name} ({reason}). "
             "Check the name; a gated model needs `hf auth login`."

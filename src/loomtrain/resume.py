@@ -92,8 +92,7 @@ def load(run: Run, checkpoint: Checkpoint | None, own: bool) -> None:
         buckets.fill(lambda piece: _read_weights_only(run, checkpoint, piece))
     else:
         console.say(f"Resuming after step {checkpoint.state['step']}, from {checkpoint.folder}.")
-        if not _same_classes(run, checkpoint):
-            raise UserError(f"{checkpoint.folder} has other classes than this data. Add model.weight_init_only=true.")
+        require_same_classes(run, checkpoint)
         buckets.fill(checkpoint.read_weights)
         now = identity(run.config)
         changes = [change for change in differences(checkpoint.state["trains"], now) if not change.startswith(SOURCE)]
@@ -115,6 +114,14 @@ def _read_weights_only(run: Run, checkpoint: Checkpoint, piece: Piece) -> None:
         (checkpoint.read_weights if checkpoint.has(piece) else run.read_first_weights)(piece)
     else:
         checkpoint.read_weights(piece)
+
+
+def require_same_classes(run: Run, checkpoint: Checkpoint) -> None:
+    if not _same_classes(run, checkpoint):
+        raise UserError(
+            f"{checkpoint.folder} has other classes than this data. Name the data that it was trained on, or train a "
+            "new head with model.weight_init_only=true."
+        )
 
 
 def _same_classes(run: Run, checkpoint: Checkpoint) -> bool:

@@ -1,2 +1,29 @@
-HELP=""
-def add_arguments(p): pass
+from argparse import Namespace
+
+from loomtrain import console
+from loomtrain.commands.arguments import add_config, config_from
+from loomtrain.config import Config
+from loomtrain.config.check import data_problems
+from loomtrain.errors import INTERRUPTED
+from loomtrain.launch import launch, problems_here
+
+HELP = "Score the run's latest weights, or else model.pretrained, on the validation data."
+
+add_arguments = add_config
+
+
+def main(arguments: Namespace) -> int:
+    config = config_from(arguments, _problems)
+    console.quiet_libraries()
+    from loomtrain.lightning.scoring import score
+
+    return 0 if launch(config, score) else INTERRUPTED
+
+
+def _problems(config: Config) -> list[str]:
+    problems = [*problems_here(config), *data_problems(config, "val_dir")]
+    if not (config.data.val_dir or config.data.val_fraction) and config.data.train_dir:
+        problems.append("data.val_dir is not set, so there is nothing to score. Name a file, a folder or hub:NAME:SPLIT.")
+    if not config.trainer.limit_val_batches:
+        problems.append("trainer.limit_val_batches=0 leaves nothing to score. Use 1.0 for all of the data.")
+    return problems

@@ -1,2 +1,34 @@
-HELP=""
-def add_arguments(p): pass
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from loomtrain import console
+from loomtrain.commands.arguments import add_config, config_from
+from loomtrain.commands.export import require_new
+from loomtrain.config.check import data_problems, problems_of
+
+HELP = "Tokenize the training data into a save_to_disk folder. Optional: `train` takes raw text too."
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_config(parser)
+    parser.add_argument("--out", type=Path, required=True, help="a folder that is new or empty")
+
+
+def main(arguments: Namespace) -> int:
+    out = require_new(arguments.out)
+    config = config_from(arguments, lambda config: [*problems_of(config, None), *data_problems(config)])
+    console.quiet_libraries()
+    from loomtrain import tasks
+    from loomtrain.config.derive import architecture_of
+    from loomtrain.data.dataset import save_dataset
+    from loomtrain.inputs import source_of, tokenizer_of
+
+    task = tasks.create(config, architecture_of(config), tokenizer_of(config))
+    rows = task.read(source_of(config, "train"))
+    save_dataset(rows, out, task.architecture.labels if task.classifies else (), task.tokenizer)
+    for notice in task.notices:
+        console.say(notice)
+    console.say(f"Wrote {len(rows):,} rows of up to {task.seq_length} tokens. Train on them with data.train_dir={out}")
+    if task.tokenizer:
+        console.say(f"Their tokenizer is data.tokenizer.type={out / 'tokenizer'}")
+    return 0

@@ -18,7 +18,7 @@ T = TypeVar("T")
 class Group:
     ranks: list[int]
     index: int
-    handle: Any = None  # the process group; a group of one needs none
+    handle: Any = None  # the process group
 
     @property
     def size(self) -> int:
@@ -56,7 +56,7 @@ class Mesh:
         self.layout, self.rank, self.device, self.timeout = layout, rank, device, timedelta(seconds=timeout)
         everyone = list(range(layout.world))
         self.alone = Group([rank], 0)
-        self.world = Group(everyone, rank, dist.group.WORLD)
+        self.world = Group(everyone, rank)  # no handle: the default group
         self.tensor = self._among(layout.tensor_groups())
         self.data = self._among(layout.data_groups())
         self.kv_copies = self._among(layout.tensor_groups(max(1, layout.tp // kv_heads)))

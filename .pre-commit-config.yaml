@@ -1,0 +1,14 @@
+repos:
+  - repo: local
+    hooks:
+      - id: lint
+        name: ruff, mypy and import-linter
+        entry: scripts/lint.sh
+        language: system
+        pass_filenames: false
+      - id: test
+        name: tests
+        entry: ./test.sh
+        language: system
+        pass_filenames: false
+        stages: [pre-push, manual]
