@@ -11,6 +11,10 @@ installed = {(each.metadata["Name"] or "").lower().replace("_", "-") for each in
 if "loomtrain" in installed:
     print(sys.executable)
 elif installed & VENDORS:
-    command = " ".join(map(shlex.quote, [sys.executable, "-m", "pip", "install", str(Path(__file__).resolve().parents[1])]))
-    print(f"This environment has {min(installed & VENDORS)}. Install loomtrain beside it:\n  {command}", file=sys.stderr)
+    command = " ".join(
+        map(shlex.quote, [sys.executable, "-m", "pip", "install", str(Path(__file__).resolve().parents[1])])
+    )
+    print(
+        f"This environment has {min(installed & VENDORS)}. Install loomtrain beside it:\n  {command}", file=sys.stderr
+    )
     sys.exit(2)

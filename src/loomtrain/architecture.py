@@ -97,7 +97,10 @@ class Architecture:
         return self.hidden_size * (attention + (3 if self.causal else 2) * self.ffn_size)
 
     def with_labels(self, labels: tuple[str, ...]) -> "Architecture":
-        names = {"id2label": {str(i): n for i, n in enumerate(labels)}, "label2id": {n: i for i, n in enumerate(labels)}}
+        names = {
+            "id2label": {str(i): n for i, n in enumerate(labels)},
+            "label2id": {n: i for i, n in enumerate(labels)},
+        }
         return from_hugging_face(self.hf | names)
 
 

@@ -17,7 +17,9 @@ def model_file(source: str, name: str) -> Path | None:
     import huggingface_hub as hub
 
     def list_files(folder: Path) -> None:
-        (folder / "files.json").write_text(json.dumps([file.rfilename for file in hub.model_info(source).siblings or ()]))
+        (folder / "files.json").write_text(
+            json.dumps([file.rfilename for file in hub.model_info(source).siblings or ()])
+        )
 
     try:
         if isinstance(known := hub.try_to_load_from_cache(source, name), str):

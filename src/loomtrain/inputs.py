@@ -47,7 +47,9 @@ def gather_inputs(config: Config) -> Inputs:
 def source_of(config: Config, split: str) -> Source:
     data = config.data
     location = data.train_dir if split == "train" else data.val_dir
-    return Source(location or "", split, data.dev_choose_samples, Dialect(data.column_names, data.delimiter, data.quoting))
+    return Source(
+        location or "", split, data.dev_choose_samples, Dialect(data.column_names, data.delimiter, data.quoting)
+    )
 
 
 def tokenizer_of(config: Config) -> Tokenizer | None:

@@ -34,7 +34,11 @@ def snapshot(run: Run, progress: Progress, with_optimizer: bool = True) -> Snaps
     moments, counters = optimizer_state(buckets, run.optimizer) if with_optimizer else ([], {})
     dtype = str(run.stepper.dtype).removeprefix("torch.")
     state = asdict(progress) | {
-        "data": {"consumed": run.order.consumed(progress.step), "rows": run.order.size, "content": task.contents.get("train")},
+        "data": {
+            "consumed": run.order.consumed(progress.step),
+            "rows": run.order.size,
+            "content": task.contents.get("train"),
+        },
         "optimizer": {"name": run.config.model.optim.name, "counters": counters},
         "model": {"config": task.architecture.hf, "classifies": task.classifies, "dtype": dtype},
         "trains": identity(run.config),
@@ -50,11 +54,15 @@ def find_start(run: Run, directory: RunDirectory, shelf: Shelf) -> tuple[Checkpo
     manager, hosts = run.config.exp_manager, run.mesh.hosts
     earlier, own = hosts.from_first(directory.earlier), shelf.newest()
     if directory.names_own_checkpoint and own and not run.config.model.weight_init_only:
-        if own.state["trains"] == identity(run.config) and _same_data(run, own):  # the job that named it has been here already
+        if own.state["trains"] == identity(run.config) and _same_data(
+            run, own
+        ):  # the job that named it has been here already
             return own, True
         named = open_checkpoint(manager.resume_from_checkpoint or "", hosts)
         if named.state["step"] < own.state["step"]:
-            raise UserError(f"Going on from {named.folder} would overwrite the later {own.folder}. {directory.afresh()}")
+            raise UserError(
+                f"Going on from {named.folder} would overwrite the later {own.folder}. {directory.afresh()}"
+            )
         return named, False
     if earlier is not None:
         directory.require_same(earlier, directory.path)
@@ -69,7 +77,9 @@ def find_start(run: Run, directory: RunDirectory, shelf: Shelf) -> tuple[Checkpo
     if manager.resume_from_checkpoint:
         return open_checkpoint(manager.resume_from_checkpoint, hosts), False
     if not manager.resume_ignore_no_checkpoint:
-        raise UserError(f"{shelf.root} has no checkpoint, and exp_manager.resume_ignore_no_checkpoint=false. Set it true.")
+        raise UserError(
+            f"{shelf.root} has no checkpoint, and exp_manager.resume_ignore_no_checkpoint=false. Set it true."
+        )
     return None, False
 
 

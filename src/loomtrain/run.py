@@ -44,7 +44,9 @@ class Run:
     def total_steps(self) -> int:
         trainer = self.config.trainer
         epochs = trainer.max_epochs or (None if trainer.max_steps else 1)
-        return min(limit for limit in (trainer.max_steps, epochs and self.order.epoch_end(epochs - 1)) if limit is not None)
+        return min(
+            limit for limit in (trainer.max_steps, epochs and self.order.epoch_end(epochs - 1)) if limit is not None
+        )
 
     @property
     def validation_batches(self) -> int:
@@ -93,8 +95,13 @@ class Run:
         assert rows is not None
         mine = [indices[place] for place in share(len(indices), self.mesh.data.index, self.mesh.data.size)]
         examples = [self.inputs.task.sequences(rows[index], (*key, index)) for index in mine]
-        groups = (examples[first : first + self.micro_batch_size] for first in range(0, len(mine), self.micro_batch_size))
-        return [collate([each for example in group for each in example], self.shape, self.mesh.device.torch) for group in groups]
+        groups = (
+            examples[first : first + self.micro_batch_size] for first in range(0, len(mine), self.micro_batch_size)
+        )
+        return [
+            collate([each for example in group for each in example], self.shape, self.mesh.device.place)
+            for group in groups
+        ]
 
 
 def build(config: Config, inputs: Inputs, mesh: Mesh) -> Run:
@@ -107,7 +114,9 @@ def build(config: Config, inputs: Inputs, mesh: Mesh) -> Run:
     model = models.create(architecture, task.classifies, SequenceSeam(mesh) if layout.tp > 1 else None)
     parameters = sum(parameter.numel() for parameter in model.parameters())
     if granularity := settings.activations_checkpoint_granularity:
-        model.recompute(None if granularity == "full" else settings.activations_checkpoint_recompute or ("CoreAttention",))
+        model.recompute(
+            None if granularity == "full" else settings.activations_checkpoint_recompute or ("CoreAttention",)
+        )
     for module in model.modules():
         if isinstance(module, Output):
             module.rows_at_once = max(16, device.logits_at_once * layout.tp // architecture.vocab_size)

@@ -66,7 +66,9 @@ class RunDirectory:
         if SOURCE not in now:  # going on needs no more word of where the run began
             earlier = {key: value for key, value in earlier.items() if key not in (SOURCE, "model.weight_init_only")}
         if changes := differences(earlier, now):
-            raise UserError("\n  ".join([f"{place} holds a run that trains something else:", *changes]) + "\n" + self.afresh())
+            raise UserError(
+                "\n  ".join([f"{place} holds a run that trains something else:", *changes]) + "\n" + self.afresh()
+            )
 
     def begin(self, step: int, validated: bool) -> None:
         """Forget the metrics that the run is about to produce again."""
@@ -111,4 +113,6 @@ class RunDirectory:
 
 def _finite(values: dict[str, Any]) -> dict[str, Any]:
     """JSON has no NaN."""
-    return {key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in values.items()}
+    return {
+        key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in values.items()
+    }

@@ -88,7 +88,7 @@ class Stepper:
 
     def _passes(self, batches: list[MicroBatch], step: int | None) -> Tensor:
         device, architecture = self.mesh.device, self.model.architecture
-        sums = torch.zeros(self.task.sums, device=device.torch)
+        sums = torch.zeros(self.task.sums, device=device.place)
         if self.model.training != (step is not None):
             self.model.train(step is not None)
 
@@ -106,7 +106,7 @@ class Stepper:
 
         def blank(index: int) -> Tensor:
             tokens = len(batches[index].tokens) // self.mesh.tensor.size
-            return torch.empty(tokens, architecture.hidden_size, dtype=self.dtype, device=device.torch)
+            return torch.empty(tokens, architecture.hidden_size, dtype=self.dtype, device=device.place)
 
         run_pipeline(self.mesh, len(batches), forward, blank)
         return sums

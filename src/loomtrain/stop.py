@@ -10,7 +10,7 @@ SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 class Stop:
     def __init__(self, deadline: float, timeout: float, beat: Callable[[bool], None]) -> None:
-        """`deadline` is on the wall clock. `beat(True)` tells a supervisor of progress; `beat(False)` ends its watch."""
+        """`deadline` is on the wall clock. `beat(True)` tells a supervisor of progress; False ends its watch."""
         self.deadline, self.timeout, self.beat = deadline, timeout, beat
         self.signalled = False
 

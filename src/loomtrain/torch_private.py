@@ -1,6 +1,5 @@
 """Every use of a private torch API. tests/test_torch_private.py fails when torch moves one."""
 
-
 import torch
 
 
@@ -37,5 +36,3 @@ def compiler_error() -> type[Exception]:
 
     assert issubclass(BackendCompilerFailed, ShortenTraceback)  # Inductor's errors are too
     return ShortenTraceback
-
-

@@ -1,4 +1,4 @@
-"""Does a layout compute what one device computes? The ranks put their tensors on disk; the first then redoes it alone."""
+"""Does a layout compute what one device computes? The ranks save their tensors; the first redoes it alone."""
 
 import math
 from dataclasses import dataclass, replace
@@ -71,13 +71,18 @@ def _compare(alone: Run, root: Folder, outcomes: list[Outcome]) -> tuple[list[Di
     buckets = alone.stepper.buckets
     buckets.fill(alone.read_first_weights)
     first = TensorReader(root / "0")
-    unequal = [piece.name for piece in weight_pieces(buckets) if not torch.equal(piece.tensor.cpu(), first.whole(piece.name))]
+    unequal = [
+        piece.name for piece in weight_pieces(buckets) if not torch.equal(piece.tensor.cpu(), first.whole(piece.name))
+    ]
     differences = []
     for step, theirs in enumerate(outcomes):
         saved = TensorReader(root / str(step))
         buckets.fill(lambda piece, saved=saved: saved.read(piece, WEIGHTS))  # type: ignore[misc]
         ours = alone.stepper.gradients(alone.training_batch(step), step)
-        for what, a, b in (("loss", ours.loss, theirs.loss), ("gradient norm", ours.gradient_norm, theirs.gradient_norm)):
+        for what, a, b in (
+            ("loss", ours.loss, theirs.loss),
+            ("gradient norm", ours.gradient_norm, theirs.gradient_norm),
+        ):
             differences.append(Difference(what, step + 1, abs(a), abs(a - b)))
         for piece in gradient_pieces(alone):
             error = (piece.tensor.cpu() - saved.whole(GRADIENTS + piece.name)).abs().max().item()
@@ -90,11 +95,19 @@ def _report(differences: list[Difference], unequal: list[str]) -> bool:
     totals = [worst.pop("loss"), worst.pop("gradient norm")]
     ranked = sorted(worst.values(), key=lambda each: -each.share_of_allowed)
     rows = [
-        [each.what, str(each.step), f"{each.largest:.3e}", f"{each.error:.3e}", "ok" if each.share_of_allowed <= 1 else "DIFFERS"]
+        [
+            each.what,
+            str(each.step),
+            f"{each.largest:.3e}",
+            f"{each.error:.3e}",
+            "ok" if each.share_of_allowed <= 1 else "DIFFERS",
+        ]
         for each in totals + ranked[:_ROWS_SHOWN]
     ]
     console.say(console.table([["worst differences", "step", "largest value", "largest error", ""], *rows]))
-    console.say(f"First weights: {len(unequal)} differ, such as {unequal[0]}." if unequal else "First weights: bit-identical.")
+    console.say(
+        f"First weights: {len(unequal)} differ, such as {unequal[0]}." if unequal else "First weights: bit-identical."
+    )
     wrong = sum(each.share_of_allowed > 1 for each in totals + ranked)
     if wrong or unequal:
         console.say(f"FAILED: {wrong} of {len(ranked) + 2} values are off by more than {TOLERANCE:g} of their largest.")

@@ -37,7 +37,9 @@ def export(checkpoint: Checkpoint, out: Path, dtype: str | None = None, shard_by
             _write_safetensors(folder / (file if len(shards) > 1 else "model.safetensors"), shard, checkpoint, dtype)
         if len(shards) > 1:
             places = {name: file for file, shard in zip(files, shards, strict=True) for name in shard}
-            _write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": places})
+            _write_json(
+                folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": places}
+            )
         _write_json(folder / "config.json", _config(model, dtype))
         for name, content in checkpoint.tokenizer_files().items():
             (folder / name).write_bytes(content)

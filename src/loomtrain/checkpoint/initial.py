@@ -18,4 +18,6 @@ def draw(piece: Piece, seed: int, std: float) -> None:
     for top in range(rows.start // height * height, rows.stop, height):
         block = streams.stream(seed, piece.name, top).standard_normal((height, width), np.float32) * np.float32(std)
         first, stop = max(top, rows.start), min(top + height, rows.stop)
-        piece.tensor[first - rows.start : stop - rows.start] = torch.from_numpy(block[first - top : stop - top, columns])
+        piece.tensor[first - rows.start : stop - rows.start] = torch.from_numpy(
+            block[first - top : stop - top, columns]
+        )

@@ -65,7 +65,9 @@ def _index(source: str) -> dict[str, Stored]:
         try:
             with safe_open(path, "pt") as file:
                 for key in file.keys():  # noqa: SIM118
-                    name = key.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+                    name = key.replace("LayerNorm.gamma", "LayerNorm.weight").replace(
+                        "LayerNorm.beta", "LayerNorm.bias"
+                    )
                     stored[name] = Stored(path, key, tuple(file.get_slice(key).get_shape()))
         except (SafetensorError, OSError) as error:
             raise UserError(f"{path} cannot be read as safetensors ({error}). Copy or download it again.") from error

@@ -19,7 +19,9 @@ _UNFINISHED = ".unfinished"  # being written, or being removed
 def steps_in(root: Folder) -> list[int]:
     """Newest first. An object store has no rename, so there a folder without a manifest is an unfinished save."""
     steps = [int(found[1]) for name in root.names() if (found := re.fullmatch(r"step-(0|[1-9]\d*)", name))]
-    return [step for step in sorted(steps, reverse=True) if root.is_local or MANIFEST in (root / f"step-{step}").names()]
+    return [
+        step for step in sorted(steps, reverse=True) if root.is_local or MANIFEST in (root / f"step-{step}").names()
+    ]
 
 
 def open_checkpoint(url: str, group: Group) -> Checkpoint:

@@ -1,4 +1,4 @@
-"""What a checkpoint holds, taken from a rank's buckets and optimizer and put back. docs/checkpoints.md has the format."""
+"""What a checkpoint holds, from a rank's buckets and optimizer and back. docs/checkpoints.md has the format."""
 
 import json
 from dataclasses import dataclass, replace

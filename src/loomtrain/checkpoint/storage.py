@@ -54,7 +54,9 @@ class Folder:
         try:
             system = fsspec.filesystem(self.url.partition("://")[0] if not self.is_local else "file")
         except (ImportError, ValueError) as error:
-            raise UserError(f"{self.url} cannot be opened ({error}). For S3, install loomtrain's `s3` extra.") from error
+            raise UserError(
+                f"{self.url} cannot be opened ({error}). For S3, install loomtrain's `s3` extra."
+            ) from error
         system.invalidate_cache()  # other ranks write here too
         try:
             yield system, (self / name).url.rstrip("/")

@@ -30,7 +30,9 @@ def save_tensors(pieces: list[Piece], folder: Folder, group: Group) -> dict[str,
     """Every rank writes its fp32 pieces. The first rank gets the seals of all files; any rank's error reaches all."""
     writer = _Writer(folder, group.index)
     try:
-        dcp.save({}, storage_writer=writer, planner=_Planner(pieces), process_group=group.handle, no_dist=group.size == 1)
+        dcp.save(
+            {}, storage_writer=writer, planner=_Planner(pieces), process_group=group.handle, no_dist=group.size == 1
+        )
     except dcp.CheckpointException as failure:
         raise next(iter(failure.failures.values()))[0] from None
     return writer.seals
@@ -104,7 +106,9 @@ class _Writer(dcp.StorageWriter):
             index[name] = {"shape": tensor.size, "chunks": []}
             for chunk in tensor.chunks:
                 file, start, self.seals[file] = places[MetadataIndex(name, chunk.offsets)]
-                index[name]["chunks"].append({"offsets": chunk.offsets, "sizes": chunk.sizes, "file": file, "at": start})
+                index[name]["chunks"].append(
+                    {"offsets": chunk.offsets, "sizes": chunk.sizes, "file": file, "at": start}
+                )
         self.seals[INDEX] = self.folder.write(INDEX, lambda: [json.dumps(index).encode()])
 
 

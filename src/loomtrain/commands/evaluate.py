@@ -23,7 +23,9 @@ def main(arguments: Namespace) -> int:
 def _problems(config: Config) -> list[str]:
     problems = [*problems_here(config), *data_problems(config, "val_dir")]
     if not (config.data.val_dir or config.data.val_fraction) and config.data.train_dir:
-        problems.append("data.val_dir is not set, so there is nothing to score. Name a file, a folder or hub:NAME:SPLIT.")
+        problems.append(
+            "data.val_dir is not set, so there is nothing to score. Name a file, a folder or hub:NAME:SPLIT."
+        )
     if not config.trainer.limit_val_batches:
         problems.append("trainer.limit_val_batches=0 leaves nothing to score. Use 1.0 for all of the data.")
     return problems

@@ -181,7 +181,8 @@ def idle_keys(config: Config) -> list[str]:
         "model.optim.momentum": adam and optim.momentum,
         "model.optim.betas": not adam and optim.betas,
         "model.optim.eps": optim.name == "sgd" and optim.eps,
-        "model.optim.sched.min_lr": optim.sched.name in ("constant", "LinearAnnealingWithWarmUp") and optim.sched.min_lr,
+        "model.optim.sched.min_lr": optim.sched.name in ("constant", "LinearAnnealingWithWarmUp")
+        and optim.sched.min_lr,
         "model.optim.sched.constant_steps": optim.sched.name != "CosineAnnealing" and optim.sched.constant_steps,
         "data.val_fraction": data.val_dir and data.val_fraction,
         "data.text_pair_column": config.task != "classification" and data.text_pair_column,

@@ -32,6 +32,7 @@ _GROUPS = {
     "optim": ["model.optim"],
     "precision": ["precision"],
 }
+_SECTIONS = {"", *_GROUPS, *to_plain(Config())}
 _TEXT_KEYS = {key for key, member, _ in settings() if str in options(member.type)}
 
 OmegaConf.register_new_resolver("multiply", lambda a, b: a * b, replace=True)
@@ -53,7 +54,7 @@ def exists(name: str) -> Path | None:
 
 def compose(path: Path, overrides: Sequence[str], problems: dict[str, str]) -> dict[str, Any]:
     pairs = [(key.lstrip("+"), text) for key, _, text in (override.partition("=") for override in overrides)]
-    own_groups = {key: text for key, text in pairs if key not in _GROUPS and (path.parent / key / f"{text}.yaml").exists()}
+    own_groups = {key: text for key, text in pairs if key not in _SECTIONS and (path.parent / key).is_dir()}
     try:
         values = _read(path, [f"{key}={text}" for key, text in own_groups.items()])
         values.setdefault("name", path.stem)

@@ -30,7 +30,9 @@ def load_checked(name: str, overrides: Sequence[str], check: Callable[[Config], 
     bad: dict[str, str] = {}
     config: Config = parse(Config, compose(find(name), overrides, bad), bad)
     # A bad value was replaced by its default, and what that default clashes with would only mislead.
-    clashes = [problem for problem in check(config) if not any(re.search(rf"{re.escape(key)}[= ]", problem) for key in bad)]
+    clashes = [
+        problem for problem in check(config) if not any(re.search(rf"{re.escape(key)}[= ]", problem) for key in bad)
+    ]
     refuse([*bad.values(), *clashes])
     idle = idle_keys(config)
     return replace(config, notices=(f"These keys have no effect here: {', '.join(idle)}.",) if idle else ())

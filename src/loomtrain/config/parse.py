@@ -101,7 +101,8 @@ def _setting(member: Field[Any], value: Any) -> Any:
     value = _convert(member.type, value)
     for number in value if isinstance(value, tuple) else [value]:
         if type(number) in (int, float) and not (
-            rules.get("least", -math.inf) <= number and rules.get("above", -math.inf) < number < rules.get("below", math.inf)
+            rules.get("least", -math.inf) <= number
+            and rules.get("above", -math.inf) < number < rules.get("below", math.inf)
         ):
             raise ValueError
     if rules.get("path") and isinstance(value, str) and "://" not in value and not value.startswith(_URL_MARKS):

@@ -1,4 +1,4 @@
-"""Every setting: its type, default, range and meaning. docs/config.md is generated from this file."""
+"""Every setting: its type, default, range and meaning. docs/config-reference.md is generated from this file."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal

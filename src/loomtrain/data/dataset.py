@@ -27,13 +27,14 @@ def save_dataset(rows: Rows, out: Path, classes: tuple[str, ...], tokenizer: Tok
     if classes:
         features["labels"] = ClassLabel(names=list(classes))
     with whole_folder(out) as folder:
-        draft = folder / "rows.arrow"  # on disk, so memory does not grow with the corpus
+        draft = folder / "draft/rows.arrow"  # on disk, so memory does not grow with the corpus
+        draft.parent.mkdir()
         with pyarrow.ipc.new_stream(str(draft), features.arrow_schema) as stream:
             for first in range(0, len(rows), _ROWS_AT_ONCE):
                 records = [record(rows[index]) for index in range(first, min(first + _ROWS_AT_ONCE, len(rows)))]
                 stream.write_table(pyarrow.Table.from_pylist(records, features.arrow_schema))
         Dataset.from_file(str(draft)).save_to_disk(str(folder))
-        draft.unlink()
+        shutil.rmtree(draft.parent)
         if tokenizer:
             (folder / "tokenizer").mkdir()
             for path in tokenizer.files:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from loomtrain.data.readers import LONGEST_ROW, Row, lines, same_name, too_long
 from loomtrain.errors import UserError
@@ -60,7 +61,7 @@ def _records(path: Path, delimiter: str, quoting: bool) -> Iterator[tuple[str, l
             raw.append(line)
             yield line
 
-    mode = csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE
+    mode: Any = csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE
     reader = csv.reader(remembered(), delimiter=delimiter, quoting=mode, strict=True, skipinitialspace=delimiter != " ")
     fix = "Close or double the quote, or set data.quoting=false if quotes are part of the texts."
     where = f"{path}, line 1"

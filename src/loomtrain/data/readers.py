@@ -102,7 +102,8 @@ def _parse(text: str, path: Path, first_line: int) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise UserError(
-            f"{path}, line {first_line + getattr(error, 'lineno', 1) - 1} is not JSON ({getattr(error, 'msg', error)}). "
+            f"{path}, line {first_line + getattr(error, 'lineno', 1) - 1} is not JSON "
+            f"({getattr(error, 'msg', error)}). "
             "Write one object a line, or one list of objects."
         ) from error
 

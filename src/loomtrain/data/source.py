@@ -98,7 +98,9 @@ class Source:
             elif suffix in _TEXT_SUFFIXES or suffix[1:].isdigit():
                 yield from readers.read_text(file)
             else:
-                raise UserError(f"{file} is not a kind of file that is read. Save it as .txt, .csv, .jsonl or .parquet.")
+                raise UserError(
+                    f"{file} is not a kind of file that is read. Save it as .txt, .csv, .jsonl or .parquet."
+                )
 
 
 def _from_hub(location: str) -> Any:

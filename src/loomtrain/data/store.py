@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
+from io import BufferedWriter
 from pathlib import Path
-from typing import Any, BinaryIO, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import xxhash
@@ -26,13 +27,15 @@ def write_store(folder: Path, rows: Iterable[Mapping[str, Sequence[int] | np.nda
 
     `facts` is stored once `rows` is used up, so whatever makes the rows can still add to it.
     """
-    files: dict[str, tuple[BinaryIO, BinaryIO]] = {}
+    files: dict[str, tuple[BufferedWriter, BufferedWriter]] = {}
     count, tokens, largest, content = 0, 0, 0, xxhash.xxh3_64()
     with ExitStack() as stack:
         for row in rows:
             for name, values in row.items():
                 if name not in files:
-                    data, ends = (stack.enter_context((folder / f"{name}.{part}").open("wb")) for part in ("bin", "idx"))
+                    data, ends = (
+                        stack.enter_context((folder / f"{name}.{part}").open("wb")) for part in ("bin", "idx")
+                    )
                     ends.write(bytes(8 * (count + 1)))
                     files[name] = data, ends
                 raw = np.asarray(values, "<i4").tobytes()
@@ -43,7 +46,13 @@ def write_store(folder: Path, rows: Iterable[Mapping[str, Sequence[int] | np.nda
                 ends.write((data.tell() // 4).to_bytes(8, "little"))
             count, tokens = count + 1, tokens + len(row["tokens"])
             largest = max(largest, int(np.max(row["tokens"], initial=0)))
-    totals = {"columns": list(files), "rows": count, "tokens": tokens, "largest_token": largest, "digest": content.hexdigest()}
+    totals = {
+        "columns": list(files),
+        "rows": count,
+        "tokens": tokens,
+        "largest_token": largest,
+        "digest": content.hexdigest(),
+    }
     (folder / "facts.json").write_text(json.dumps(facts | totals))
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from loomtrain.devices.attention import Attention, Kernel, fused_kernel
+from loomtrain.devices.attention import Attention, fused_kernel
 
 # torch 2.13 renamed both.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -19,9 +19,8 @@ class Device(ABC):
     name: ClassVar[str]
     backend: ClassVar[str]  # of the process group
     logits_at_once: ClassVar[int] = 1 << 27  # how many the head computes in one chunk
-    kernel: ClassVar[Kernel] = staticmethod(fused_kernel)
 
-    torch: torch.device
+    place: torch.device
 
     def __init__(self, local_rank: int, local_ranks: int, deterministic: bool) -> None:
         """Take this rank's device and set the process up for it."""
@@ -47,12 +46,12 @@ class Device(ABC):
     @abstractmethod
     def peak_bytes(self) -> int: ...
 
-    def peak_flops(self, dtype: "torch.dtype") -> float | None:
+    def peak_flops(self, dtype: torch.dtype) -> float | None:
         return None
 
     def attention(self, lengths: Sequence[int], causal: bool) -> Attention:
         """Attention within each of the sequences that lie end to end in a micro-batch."""
-        return Attention(lengths, causal, type(self).kernel, self.torch)
+        return Attention(lengths, causal, fused_kernel, self.place)
 
     def all_gather(self, parts: Tensor, group: dist.ProcessGroup) -> None:
         """Fill every row of `parts` from the rank of that number."""

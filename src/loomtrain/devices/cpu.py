@@ -4,12 +4,13 @@ import ctypes
 import os
 import resource
 import sys
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from loomtrain.devices.attention import fused_kernel
+from loomtrain.devices.attention import Attention, fused_kernel
 from loomtrain.devices.base import Device
 from loomtrain.torch_private import cpu_computes_bf16
 
@@ -38,11 +39,10 @@ class Cpu(Device):
     name = "cpu"
     backend = "gloo"
     logits_at_once = 1 << 24
-    kernel = staticmethod(_kernel)
 
     def __init__(self, local_rank: int, local_ranks: int, deterministic: bool) -> None:
         super().__init__(local_rank, local_ranks, deterministic)
-        self.torch = torch.device("cpu")
+        self.place = torch.device("cpu")
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, min(cores // local_ranks, torch.get_num_threads())))
@@ -67,6 +67,9 @@ class Cpu(Device):
 
     def peak_bytes(self) -> int:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+    def attention(self, lengths: Sequence[int], causal: bool) -> Attention:
+        return Attention(lengths, causal, _kernel, self.place)
 
     # Gloo's own all-gather and reduce-scatter take several times as long as these.
 

@@ -21,8 +21,8 @@ class Cuda(Device):
         visible = self.count()
         if visible < local_ranks and not (visible == 1 and "SLURM_LOCALID" in os.environ):  # Slurm may bind one each
             raise UserError(f"trainer.devices={local_ranks} is more than the {visible} GPUs here. Use {visible}.")
-        self.torch = torch.device("cuda", local_rank % visible)
-        torch.cuda.set_device(self.torch)
+        self.place = torch.device("cuda", local_rank % visible)
+        torch.cuda.set_device(self.place)
         if deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
@@ -36,7 +36,9 @@ class Cuda(Device):
     def count() -> int:
         if count := torch.cuda.device_count():  # asks NVML, so ranks can still be forked afterwards
             return count
-        cause = "finds no usable GPU; check nvidia-smi" if torch.version.cuda else "is built without CUDA; install one with"
+        cause = (
+            "finds no usable GPU; check nvidia-smi" if torch.version.cuda else "is built without CUDA; install one with"
+        )
         raise UserError(f"CUDA cannot be used: torch {torch.__version__} {cause}. Or set trainer.accelerator=cpu.")
 
     def computes_bf16(self) -> bool:
@@ -46,8 +48,8 @@ class Cuda(Device):
         torch.cuda.manual_seed(seed)
 
     def peak_bytes(self) -> int:
-        return torch.cuda.max_memory_allocated(self.torch)
+        return torch.cuda.max_memory_allocated(self.place)
 
-    def peak_flops(self, dtype: "torch.dtype") -> float | None:
-        name = torch.cuda.get_device_name(self.torch) if dtype == torch.bfloat16 else ""
+    def peak_flops(self, dtype: torch.dtype) -> float | None:
+        name = torch.cuda.get_device_name(self.place) if dtype == torch.bfloat16 else ""
         return next((flops for model, flops in _PEAK_FLOPS.items() if model in name), None)

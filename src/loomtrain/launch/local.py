@@ -106,7 +106,11 @@ class Supervisor:
                 advice = f" If the machine ran out of memory: {MEMORY_ADVICE}" if -code == signal.SIGKILL else ""
                 raise RunError(f"{title(index)} {cause}.{advice}")
 
-        failures = [(ending.secondhand, ending.time, index, ending.error) for index, ending in enumerate(endings) if ending and ending.error]
+        failures = [
+            (ending.secondhand, ending.time, index, ending.error)
+            for index, ending in enumerate(endings)
+            if ending and ending.error
+        ]
         if not failures:
             assert endings[0] is not None
             return endings[0].value
@@ -114,7 +118,9 @@ class Supervisor:
         if isinstance(error, UserError):
             raise error
         if secondhand and (silent := [index for index, ending in enumerate(endings) if ending is None]):
-            raise RunError(f"Rank {some(silent)} stopped answering (trainer.hang_timeout={self.hang_timeout:g} seconds).")
+            raise RunError(
+                f"Rank {some(silent)} stopped answering (trainer.hang_timeout={self.hang_timeout:g} seconds)."
+            )
         raise RunError(f"{title(index)} failed: {error}")
 
 

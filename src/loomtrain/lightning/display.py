@@ -35,7 +35,7 @@ class Display(Callback):
 
     on_exception = teardown
 
-    def on_train_batch_end(self, trainer: Trainer, module: Any, *args: Any, **kwargs: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, index: int) -> None:
         metrics, total = module.progress.metrics, module.run.total_steps
         step, seconds = metrics["global_step"], metrics["step_seconds"]
         note = f"loss {metrics['reduced_train_loss']:.4f}  {metrics['tokens_per_second']:,.0f} tokens/s"
@@ -48,7 +48,9 @@ class Display(Callback):
             console.say(f"step {step}/{total}  {note}", on_screen=step == total or not console.has_terminal())
             self.spoke = time.monotonic()
 
-    def on_validation_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, index: int, *_: Any) -> None:  # type: ignore[override]
+    def on_validation_batch_end(
+        self, trainer: Trainer, module: Any, outputs: Any, batch: Any, index: int, *_: Any
+    ) -> None:
         self.bar.update(self.task, note=f"validating {index + 1}/{module.run.validation_batches}")
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:

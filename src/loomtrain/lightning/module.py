@@ -47,7 +47,9 @@ class Module(LightningModule):
 
     def train_dataloader(self) -> Batches:
         order, step = self.run.order, self.progress.step
-        return Batches(self.run.training_batch, range(step, min(order.epoch_end(order.epoch(step)), self.run.total_steps)))
+        return Batches(
+            self.run.training_batch, range(step, min(order.epoch_end(order.epoch(step)), self.run.total_steps))
+        )
 
     def val_dataloader(self) -> Batches:
         return Batches(self._validation_batch, range(self.run.validation_batches))

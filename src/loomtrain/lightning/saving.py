@@ -16,7 +16,7 @@ class Saving(Callback):
     def __init__(self, shelf: Shelf, others: list[Callback], saved_step: int) -> None:
         self.shelf, self.others, self.saved_step = shelf, others, saved_step
 
-    def on_train_batch_end(self, trainer: Trainer, module: Any, *args: Any, **kwargs: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, index: int) -> None:
         self.shelf.wait(block=False)
         if not trainer.limit_val_batches:
             self._save_if_due(module)

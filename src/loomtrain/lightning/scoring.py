@@ -43,7 +43,9 @@ def _load_latest(run: Run) -> int:
         buckets.fill(match(str(directory.model), create(task.architecture, task.classifies), True).read)
         return (directory.summary() or {}).get("global_step", 0)
     if not config.model.pretrained:
-        raise UserError(f"There are no weights to score: {directory.path} has none. Train first, or set model.pretrained.")
+        raise UserError(
+            f"There are no weights to score: {directory.path} has none. Train first, or set model.pretrained."
+        )
     console.say(f"Scoring model.pretrained={config.model.pretrained}, since {directory.path} has no weights.")
     buckets.fill(run.read_first_weights)
     return 0

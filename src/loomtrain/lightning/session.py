@@ -52,7 +52,9 @@ def _train(run: Run, stop: Stop, directory: RunDirectory) -> dict[str, Any]:
 
     saving = Saving(shelf, callbacks, progress.step if own or directory.names_own_checkpoint else -1)
     module = Module(run, progress, stop, directory.record)
-    trainer = make_trainer(run, progress.step, callbacks + [saving] * manager.create_checkpoint_callback, loggers, str(directory.path))
+    trainer = make_trainer(
+        run, progress.step, callbacks + [saving] * manager.create_checkpoint_callback, loggers, str(directory.path)
+    )
 
     def validate() -> None:
         if run.validation_batches and not (progress.validated or module.interrupted):
@@ -83,7 +85,9 @@ def _already_finished(run: Run, directory: RunDirectory, can_resume: bool) -> di
         )
         return summary
     if not can_resume:
-        raise UserError(f"The run in {directory.path} finished, and has no checkpoint to continue. {directory.afresh()}")
+        raise UserError(
+            f"The run in {directory.path} finished, and has no checkpoint to continue. {directory.afresh()}"
+        )
     return None
 
 
@@ -95,7 +99,8 @@ def _introduce(run: Run, directory: RunDirectory, step: int) -> None:
     console.say(
         f"Training {task.architecture.family} ({run.parameters:,} parameters) for {run.config.task} on "
         f"{run.mesh.device.name}: {layout}{zero}, {run.precision}.\n"
-        f"{run.order.size:,} examples of up to {task.seq_length} tokens; {run.total_steps:,} steps of {run.order.batch_size}.\n"
+        f"{run.order.size:,} examples of up to {task.seq_length} tokens; {run.total_steps:,} steps of "
+        f"{run.order.batch_size}.\n"
         f"{'Run directory:' if step else 'A new run, in'} {directory.path}"
     )
 
@@ -142,15 +147,22 @@ def _conclude(module: Module, directory: RunDirectory, summary: dict[str, Any]) 
         console.say(f"Graphs: {summary['graphs_from_cache']} from the cache, {summary['graphs_compiled']} compiled.")
     if module.interrupted:
         saved = run.config.exp_manager.create_checkpoint_callback and step
-        console.say(f"Interrupted after step {step}. " + ("It is saved: the same command goes on." if saved else "Nothing is saved."))
+        console.say(
+            f"Interrupted after step {step}. "
+            + ("It is saved: the same command goes on." if saved else "Nothing is saved.")
+        )
         return
     if module.sums.any() and (report := run.inputs.task.report(module.sums)):
         console.say(f"\n{report}\n")
     console.say(f"Finished at step {step}.")
     if run.config.exp_manager.export_model:
-        kind = {"classification": "text-classification", "masked_lm": "fill-mask"}.get(run.config.task, "text-generation")
+        kind = {"classification": "text-classification", "masked_lm": "fill-mask"}.get(
+            run.config.task, "text-generation"
+        )
         console.say(f"The model is in {directory.model}")
         if run.inputs.task.tokenizer:
             console.say(f"Next, try it in Python: transformers.pipeline({kind!r}, {str(directory.model)!r})")
     if run.config.data.train_dir == "builtin:python_docs":
-        console.say("Or train on your own text: CONF_FILE=smollm2_135m ./train.sh data.train_dir=my.txt data.val_dir=null")
+        console.say(
+            "Or train on your own text: CONF_FILE=smollm2_135m ./train.sh data.train_dir=my.txt data.val_dir=null"
+        )

@@ -52,7 +52,7 @@ class MeshStrategy(Strategy):
 
     @property
     def root_device(self) -> torch.device:
-        return self.mesh.device.torch
+        return self.mesh.device.place
 
     @property
     def is_global_zero(self) -> bool:
@@ -71,7 +71,8 @@ class MeshStrategy(Strategy):
         if not isinstance(tensor, Tensor):
             return tensor
         values, name = self.all_gather(tensor), str(reduce_op or "sum").lower().rpartition(".")[2]
-        return {"sum": values.sum, "max": values.amax, "min": values.amin}.get(name, values.float().mean)(0)
+        ways: dict[str, Any] = {"sum": values.sum, "max": values.amax, "min": values.amin}
+        return ways.get(name, values.float().mean)(0)
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         votes = self.mesh.hosts.collect(decision)

@@ -31,9 +31,13 @@ def _made(key: str, entry: dict[str, Any], kind: type) -> Any:
     try:
         made = instantiate(entry, _convert_="all")
     except InstantiationException as error:
-        raise UserError(f"{key} has {entry['_target_']}, which could not be made: {error.__cause__ or error}") from error
+        raise UserError(
+            f"{key} has {entry['_target_']}, which could not be made: {error.__cause__ or error}"
+        ) from error
     if not isinstance(made, kind):
-        raise UserError(f"{key} has {entry['_target_']}, which is not a pytorch_lightning {kind.__name__}. Derive it from one.")
+        raise UserError(
+            f"{key} has {entry['_target_']}, which is not a pytorch_lightning {kind.__name__}. Derive it from one."
+        )
     return made
 
 

@@ -33,7 +33,7 @@ class Bucket:
         self.share = slice(size // mesh.data.size * mesh.data.index, size // mesh.data.size * (mesh.data.index + 1))
         self.owned = self.share if self.divided else slice(0, size)
 
-        self.weights = torch.zeros(size, dtype=dtype, device=mesh.device.torch)
+        self.weights = torch.zeros(size, dtype=dtype, device=mesh.device.place)
         self.master = self.weights[self.owned].float()
         self.gradients = self.weights.new_zeros(size if self.trainable else 0, dtype=torch.float32)
         self.work: dist.Work | None = None

@@ -70,7 +70,8 @@ class Task(ABC):
         largest = max(facts["largest_token"], facts.get("largest_labels", 0))
         if largest >= model.vocab_size:
             raise UserError(
-                f"{source.location} has the token {largest}, but the model's vocabulary ends at {model.vocab_size - 1}. "
+                f"{source.location} has the token {largest}, but the model's vocabulary ends at "
+                f"{model.vocab_size - 1}. "
                 "Use the model's own tokenizer, or raise model.vocab_size for a new model."
             )
         if facts.get("largest_types", 0) >= max(model.token_types, 1) and not model.causal:
@@ -80,7 +81,8 @@ class Task(ABC):
             )
         if facts["cut"]:
             self.notices.append(
-                f"{facts['cut']:,} of the {len(store):,} rows of {source.location} were cut to {self.seq_length} tokens."
+                f"{facts['cut']:,} of the {len(store):,} rows of {source.location} were cut to {self.seq_length} "
+                "tokens."
             )
         self.contents[source.split] = facts["digest"]
         return store

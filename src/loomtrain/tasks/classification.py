@@ -51,7 +51,9 @@ class Classification(Task):
             self._choose([label for label, _ in store.facts["first_seen"]], declared, source)
         return Labelled.of(store, self.classes, self.by_number)
 
-    def _encode_texts(self, rows: Iterator[Row], labels: LabelReader, facts: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    def _encode_texts(
+        self, rows: Iterator[Row], labels: LabelReader, facts: dict[str, Any]
+    ) -> Iterator[dict[str, Any]]:
         data, tokenizer = self.config.data, self.needed_tokenizer("The data holds text").hf
         columns = {"data.text_column": data.text_column, "data.text_pair_column": data.text_pair_column}
         most = _CHARACTERS_A_TOKEN * self.seq_length

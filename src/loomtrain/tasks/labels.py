@@ -45,12 +45,14 @@ class LabelReader:
         return whole[1] if (whole := _WHOLE_NUMBER.fullmatch(name)) else name
 
 
-def choose_classes(seen: list[str], declared: list[str] | None, models: tuple[str, ...], count: int | None) -> tuple[str, ...]:
+def choose_classes(
+    seen: list[str], declared: list[str] | None, models: tuple[str, ...], count: int | None
+) -> tuple[str, ...]:
     """A fine-tuned model keeps its own order; else the data's declared order holds; else the sorted one."""
-    if models and all(class_id(name, models) is not None for name in seen) and count in (None, len(models)):
-        # Numbers fit any head that is large enough, so they must fill it.
-        if set(seen) <= set(models) or len(seen) == len(models) or count:
-            return models
+    fits = all(class_id(name, models) is not None for name in seen) and count in (None, len(models))
+    # Numbers fit any head that is large enough, so they must fill it.
+    if fits and (set(seen) <= set(models) or len(seen) == len(models) or count):
+        return models
     if declared:
         return tuple(declared)
     if count and all(class_id(name, numbered(count)) is not None for name in seen):

@@ -1,0 +1,55 @@
+"""What the benchmarks share: running loomtrain as a user would, and naming the machine."""
+
+import json
+import os
+import platform
+import random
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+
+NO_OUTPUT = "exp_manager.export_model=false", "exp_manager.create_checkpoint_callback=false"
+
+
+@contextmanager
+def scratch() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="loomtrain-benchmark-") as folder:
+        yield Path(folder)
+
+
+def loomtrain(*words: object) -> list[str]:
+    return [sys.executable, "-m", "loomtrain", *map(str, words)]
+
+
+def train(folder: Path, *words: object) -> tuple[dict, list[dict]]:
+    """The summary and the steps' metrics of a new run."""
+    run = Path(tempfile.mkdtemp(dir=folder))
+    subprocess.run(
+        loomtrain("train", *words, f"exp_manager.explicit_log_dir={run}"), check=True, stdout=subprocess.DEVNULL
+    )
+    return results(run)
+
+
+def results(run: Path) -> tuple[dict, list[dict]]:
+    lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return json.loads((run / "summary.json").read_text()), [line for line in lines if "step_seconds" in line]
+
+
+def random_tokens(folder: Path, rows: int, length: int) -> Path:
+    path, chance = folder / f"tokens-{rows}x{length}.jsonl", random.Random(0)
+    path.write_text(
+        "".join(json.dumps({"input_ids": chance.choices(range(5, 2000), k=length)}) + "\n" for _ in range(rows))
+    )
+    return path
+
+
+def machine() -> str:
+    info = Path("/proc/cpuinfo").read_text().splitlines() if sys.platform == "linux" else []
+    name = next((line.partition(": ")[2] for line in info if line.startswith("model name")), platform.processor())
+    bf16 = "with" if any("avx512_bf16" in line or "amx_bf16" in line for line in info) else "without"
+    libraries = ", ".join(f"{library} {version(library)}" for library in ("torch", "transformers"))
+    return f"{os.cpu_count()} cores of {name}, {bf16} bf16; {libraries}"
