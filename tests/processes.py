@@ -64,7 +64,7 @@ class Process:
             assert self.process.is_alive() and time.monotonic() < deadline, self.output
             time.sleep(0.005)
 
-    def wait(self, seconds=600):
+    def wait(self, seconds=300):
         self.process.join(seconds)
         if self.process.is_alive():
             self.process.kill()

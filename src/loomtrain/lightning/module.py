@@ -54,9 +54,6 @@ class Module(LightningModule):
     def val_dataloader(self) -> Batches:
         return Batches(self._validation_batch, range(self.run.validation_batches))
 
-    def on_fit_start(self) -> None:
-        self.stop.listen()  # in place of Lightning's handler, which hangs when only one rank is signalled
-
     def on_train_start(self) -> None:
         self._step_ended = time.perf_counter()
 
@@ -79,7 +76,6 @@ class Module(LightningModule):
         return {"loss": self.run.stepper.buckets.all[0].master.new_tensor(outcome.loss)}
 
     def on_validation_start(self) -> None:
-        self.stop.listen()
         self.sums = np.zeros(self.run.inputs.task.sums)
 
     def _validation_batch(self, index: int) -> list[MicroBatch]:

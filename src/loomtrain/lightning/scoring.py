@@ -1,5 +1,6 @@
 """One rank's part in scoring a saved model. Nothing is written."""
 
+from pathlib import Path
 from typing import Any
 
 from loomtrain import console, resume
@@ -21,7 +22,7 @@ def score(run: Run, stop: Stop) -> dict[str, Any]:
         console.say(notice)
     progress = resume.Progress(step=_load_latest(run))
     module = Module(run, progress, stop, record=lambda metrics: None)
-    make_trainer(run, 0, [], [], ".").validate(module, verbose=False)
+    make_trainer(module, [], [], Path()).validate(module, verbose=False)
     if progress.validation and (report := run.inputs.task.report(module.sums)):
         console.say(f"\n{report}")
     return progress.validation

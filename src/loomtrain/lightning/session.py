@@ -53,7 +53,7 @@ def _train(run: Run, stop: Stop, directory: RunDirectory) -> dict[str, Any]:
     saving = Saving(shelf, callbacks, progress.step if own or directory.names_own_checkpoint else -1)
     module = Module(run, progress, stop, directory.record)
     trainer = make_trainer(
-        run, progress.step, callbacks + [saving] * manager.create_checkpoint_callback, loggers, str(directory.path)
+        module, callbacks + [saving] * manager.create_checkpoint_callback, loggers, directory.path
     )
 
     def validate() -> None:

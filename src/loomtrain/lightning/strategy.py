@@ -9,6 +9,7 @@ from torch import Tensor
 
 from loomtrain.errors import UserError
 from loomtrain.parallel.mesh import Mesh
+from loomtrain.stop import Stop
 
 
 class Ready(Accelerator):
@@ -45,9 +46,9 @@ class Ready(Accelerator):
 
 
 class MeshStrategy(Strategy):
-    def __init__(self, mesh: Mesh, local_rank: int) -> None:
+    def __init__(self, mesh: Mesh, stop: Stop) -> None:
         super().__init__(accelerator=Ready())
-        self.mesh, self.local_rank = mesh, local_rank
+        self.mesh, self.stop, self.local_rank = mesh, stop, mesh.device.local_rank
         self.global_rank, self.world_size = mesh.rank, mesh.layout.world
 
     @property
@@ -79,6 +80,8 @@ class MeshStrategy(Strategy):
         return min(votes) if all else max(votes)
 
     def barrier(self, name: str | None = None) -> None:
+        # Lightning's SIGTERM handler hangs when only one rank is signalled. This is its first call after setting it.
+        self.stop.listen()
         self.mesh.hosts.sum_(torch.zeros(1))
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:

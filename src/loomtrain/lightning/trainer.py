@@ -1,5 +1,6 @@
 """A Lightning Trainer for a run that has already been built."""
 
+from pathlib import Path
 from typing import Any
 
 from hydra.errors import InstantiationException
@@ -12,6 +13,7 @@ from pytorch_lightning.utilities import rank_zero_only
 
 from loomtrain.errors import UserError
 from loomtrain.lightning.display import Display
+from loomtrain.lightning.module import Module
 from loomtrain.lightning.strategy import MeshStrategy
 from loomtrain.run import Run
 
@@ -41,9 +43,10 @@ def _made(key: str, entry: dict[str, Any], kind: type) -> Any:
     return made
 
 
-def make_trainer(run: Run, step: int, callbacks: list[Callback], loggers: list[Logger], folder: str) -> Trainer:
+def make_trainer(module: Module, callbacks: list[Callback], loggers: list[Logger], folder: Path) -> Trainer:
+    run, step = module.run, module.progress.step
     trainer = Trainer(
-        strategy=MeshStrategy(run.mesh, run.mesh.device.local_rank),
+        strategy=MeshStrategy(run.mesh, module.stop),
         plugins=[LightningEnvironment()],  # or Lightning would take over Slurm's signals
         devices=1,
         callbacks=[Display(), *callbacks],
