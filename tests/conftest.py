@@ -1,5 +1,10 @@
 import os
+import socket
+import subprocess
+import sys
+import time
 
+import fsspec
 import pytest
 
 from loomtrain import console
@@ -25,3 +30,31 @@ def zoo(tmp_path_factory, _own_cache):
     from zoo import Zoo
 
     return Zoo(tmp_path_factory.mktemp("zoo"))
+
+
+@pytest.fixture
+def s3(monkeypatch):
+    """A real S3 server on loopback, with an empty bucket."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    keys = {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy", "AWS_DEFAULT_REGION": "us-east-1"}
+    for name, value in (
+        keys | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}", "AWS_EC2_METADATA_DISABLED": "true"}
+    ).items():
+        monkeypatch.setenv(name, value)
+    server = subprocess.Popen(
+        [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)], stderr=subprocess.DEVNULL
+    )
+    try:
+        for _ in range(600):
+            with socket.socket() as client:
+                if client.connect_ex(("127.0.0.1", port)) == 0:
+                    break
+            time.sleep(0.1)
+        system = fsspec.filesystem("s3", skip_instance_cache=True, use_listings_cache=False)
+        system.mkdir("bucket")
+        yield system
+    finally:
+        fsspec.get_filesystem_class("s3").clear_instance_cache()
+        server.kill()
+        server.wait()

@@ -9,7 +9,8 @@ from pathlib import Path
 import torch
 from pytorch_lightning import Callback
 
-from loomtrain.checkpoint.storage import Folder
+from loomtrain.checkpoint.snapshot import Snapshot
+from loomtrain.storage import Folder
 
 
 def callbacks(target, **settings):
@@ -29,7 +30,7 @@ class Fault(Callback):
 
     def __init__(self, what, where, step, rank, seconds=0.0, once=False):
         self.what, self.where, self.step, self.rank, self.seconds, self.once = what, where, step, rank, seconds, once
-        self.now, self.times = 0, 0
+        self.now = self.saving = self.times = 0
 
     def on_train_start(self, trainer, module):
         if trainer.global_rank != self.rank:
@@ -43,13 +44,20 @@ class Fault(Callback):
         original = getattr(owner, name)
 
         def struck(*args, **kwargs):
-            if self.now == self.step and not (self.once and Path("struck").exists()):
+            if (self.saving if self.where == "save" else self.now) == self.step and not (
+                self.once and Path("struck").exists()
+            ):
                 Path("struck").touch()
                 self.times += 1
                 self.strike()
             return original(*args, **kwargs)
 
+        def write(snapshot, *args):  # in the background it runs during later steps
+            self.saving = snapshot.state["step"]
+            return plain_write(snapshot, *args)
+
         setattr(owner, name, struck)
+        plain_write, Snapshot.write = Snapshot.write, write
 
     def on_train_batch_start(self, trainer, module, batch, index):
         self.now = trainer.global_step + 1

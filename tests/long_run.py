@@ -7,8 +7,8 @@ from oracle import assert_identical
 from processes import command, metrics, summary
 from safetensors.torch import load_file
 
-from loomtrain.checkpoint.storage import Folder
 from loomtrain.checkpoint.tensors import TensorReader
+from loomtrain.storage import Folder
 
 EVERY = "exp_manager.checkpoint_callback_params.every_n_train_steps"
 KEEP = "exp_manager.checkpoint_callback_params.save_top_k"

@@ -4,10 +4,6 @@ import ast
 import errno
 import json
 import shutil
-import socket
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import fsspec
@@ -21,15 +17,14 @@ from safetensors.torch import load_file
 from single import run_of
 from zoo import load, write_rows
 
-from loomtrain import resume
-from loomtrain.checkpoint import storage
+from loomtrain import resume, storage
 from loomtrain.checkpoint.export import export
 from loomtrain.checkpoint.manifest import damage
 from loomtrain.checkpoint.shelf import Shelf, open_checkpoint
-from loomtrain.checkpoint.storage import Folder
 from loomtrain.config.schema import Checkpointing
 from loomtrain.errors import INTERRUPTED
 from loomtrain.parallel.mesh import Group
+from loomtrain.storage import Folder
 
 ALONE = Group([0], 0)
 FROM = "exp_manager.resume_from_checkpoint"
@@ -201,32 +196,6 @@ def test_background_saves_hold_the_state_of_their_own_step(zoo):
     command(*words(zoo, "exp_manager.async_checkpointing=true", f"{KEEP}=-1"))
     for name in saved(unbroken(zoo)):
         assert_identical(tensors(f"run/checkpoints/{name}"), tensors(unbroken(zoo) / "checkpoints" / name))
-
-
-@pytest.fixture
-def s3(monkeypatch):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    keys = {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy", "AWS_DEFAULT_REGION": "us-east-1"}
-    for name, value in (
-        keys | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}", "AWS_EC2_METADATA_DISABLED": "true"}
-    ).items():
-        monkeypatch.setenv(name, value)
-    server = subprocess.Popen(
-        [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)], stderr=subprocess.DEVNULL
-    )
-    try:
-        for _ in range(600):
-            with socket.socket() as client:
-                if client.connect_ex(("127.0.0.1", port)) == 0:
-                    break
-            time.sleep(0.1)
-        system = fsspec.filesystem("s3", skip_instance_cache=True, use_listings_cache=False)
-        system.mkdir("bucket")
-        yield system
-    finally:
-        server.kill()
-        server.wait()
 
 
 def test_checkpoints_on_s3(zoo, s3):

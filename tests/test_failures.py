@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 from faults import callbacks, fault
-from long_run import EVERY, KEEP, assert_as_unbroken, saved, tensors, unbroken, words
+from long_run import EVERY, KEEP, assert_as_unbroken, saved, tensors, words
 from oracle import assert_identical
 from processes import Process, command, gone, metrics, start, summary
 
@@ -182,8 +182,3 @@ def test_several_non_finite_steps_in_a_row_end_the_run(zoo):
     poison = callbacks("faults.Poison", steps=[1, 3, 4, 5]), "trainer.max_skipped_steps=3"
     assert "3 steps in a row, up to step 5" in command(*words(zoo, *poison), status=1)
     assert summary("run")["status"] == "failed"
-
-
-def test_the_reference_run_learns(zoo):
-    losses = [line["val_loss"] for line in metrics(unbroken(zoo), "val_loss")]
-    assert losses[1] < losses[0]

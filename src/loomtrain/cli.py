@@ -8,10 +8,18 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from loomtrain import console
-from loomtrain.commands import evaluate, export, prepare, train, verify
+from loomtrain.commands import compile, evaluate, export, plan, prepare, train, verify
 from loomtrain.errors import FAILED, INTERRUPTED, MISTAKE, Interrupted, RunError, UserError
 
-COMMANDS = {"train": train, "verify": verify, "evaluate": evaluate, "export": export, "prepare": prepare}
+COMMANDS = {
+    "train": train,
+    "compile": compile,
+    "plan": plan,
+    "verify": verify,
+    "evaluate": evaluate,
+    "export": export,
+    "prepare": prepare,
+}
 _FIRST_RANKS_HEAD_START = 20  # seconds
 
 

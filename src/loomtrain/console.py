@@ -69,8 +69,8 @@ def has_terminal() -> bool:
     return _speaks and sys.stdout.isatty()
 
 
-def progress_bar() -> "Progress":
-    """A bar with a description and a `note` field. It shows nothing without a terminal."""
+def progress_bar(ticking: bool = True) -> "Progress":
+    """A bar with a description and a `note` field, on a terminal only. A ticking one has a thread: do not fork."""
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn
 
@@ -81,5 +81,6 @@ def progress_bar() -> "Progress":
         console=Console(markup=False, emoji=False, highlight=False, soft_wrap=True),
         disable=not has_terminal(),
         refresh_per_second=2,
+        auto_refresh=ticking,
         transient=True,
     )

@@ -6,7 +6,7 @@ import torch
 
 from loomtrain import models
 from loomtrain.checkpoint.initial import draw
-from loomtrain.compilation.blocks import Compiler
+from loomtrain.compilation.blocks import Compiler, cache_for, wrap_halves
 from loomtrain.config import Config
 from loomtrain.config.derive import micro_batch_size_of, stages_of
 from loomtrain.data.batch import MicroBatch, Shape, collate
@@ -131,7 +131,7 @@ def build(config: Config, inputs: Inputs, mesh: Mesh) -> Run:
     size = micro_batch_size_of(config, architecture, layout)
     shape = Shape(task.seq_length, size * task.seq_length, layout.tp, task.full_length, task.narrow)
     if config.compile.enabled:
-        Compiler(config, shape).compile(model)
+        wrap_halves(model, shape, Compiler(config, cache_for(config, model, shape, mesh, dtype), mesh))
 
     stepper = Stepper(model, task, mesh, stages, buckets, dtype, config.seed, config.trainer.gradient_clip_val)
     optimizer = create_optimizer(settings.optim, buckets.trainable)

@@ -81,6 +81,11 @@ class Stepper:
         squares = torch.stack([bucket.squares(bucket.master) for bucket in self.buckets.all]).sum()
         return math.sqrt(self.mesh.world.sum_(squares).item())
 
+    def blank(self, batch: MicroBatch) -> Tensor:
+        """Room for what passes from one block to the next."""
+        tokens, width = len(batch.tokens) // self.mesh.tensor.size, self.model.architecture.hidden_size
+        return torch.empty(tokens, width, dtype=self.dtype, device=self.mesh.device.place)
+
     @property
     def _reports(self) -> bool:
         """Of the ranks that work on the same examples, one adds them to the totals."""
@@ -104,9 +109,5 @@ class Stepper:
                 sums.add_(result.detach())
             return result[0]
 
-        def blank(index: int) -> Tensor:
-            tokens = len(batches[index].tokens) // self.mesh.tensor.size
-            return torch.empty(tokens, architecture.hidden_size, dtype=self.dtype, device=device.place)
-
-        run_pipeline(self.mesh, len(batches), forward, blank)
+        run_pipeline(self.mesh, len(batches), forward, lambda index: self.blank(batches[index]))
         return sums

@@ -1,6 +1,13 @@
 """Every use of a private torch API. tests/test_torch_private.py fails when torch moves one."""
 
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 
 def cpu_computes_bf16() -> bool:
@@ -20,19 +27,66 @@ def graph_counts() -> tuple[int, int]:
     return counts["fxgraph_cache_miss"] + counts["fxgraph_cache_bypass"], counts["fxgraph_cache_hit"]
 
 
-def configure_compiler() -> None:
-    from torch._dynamo import config as dynamo
+def allow_many_graphs() -> None:
+    torch._dynamo.config.recompile_limit = 64
+
+
+def configure_inductor() -> None:
     from torch._functorch import config as functorch
     from torch._inductor import config as inductor
 
-    dynamo.recompile_limit = 64
+    allow_many_graphs()
     # A backward graph is otherwise compiled on first use, which compiling ahead never reaches.
     functorch.force_non_lazy_backward_lowering = True
+    # That header takes seconds to build, is kept outside the cache, and is built even when every graph is a hit.
+    inductor.cpp_cache_precompile_headers = False
     inductor.compile_threads = 1  # each rank would start a pool of workers, at a few hundred MB each
 
 
-def compiler_error() -> type[Exception]:
-    from torch._dynamo.exc import BackendCompilerFailed, ShortenTraceback
+def inductor_then(instead: Callable[..., Any]) -> Callable[..., Any]:
+    """A backend that compiles as Inductor does, and then calls `instead` where the graph would run."""
 
-    assert issubclass(BackendCompilerFailed, ShortenTraceback)  # Inductor's errors are too
+    def backend(graph: Any, inputs: Any) -> Callable[..., Any]:
+        torch._dynamo.lookup_backend("inductor")(graph, inputs)
+        return instead
+
+    return backend
+
+
+def compiler_error() -> type[Exception]:
+    """The base of what a backend's failure is raised as."""
+    from torch._dynamo.exc import ShortenTraceback
+
     return ShortenTraceback
+
+
+def fake_tensors() -> AbstractContextManager[Any]:
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+class LiveBytes(TorchDispatchMode):
+    """Counts the memory of the tensors that are made inside it, for as long as they live."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.now = self.peak = 0
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or torch.compile would step aside for us
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def storages(tree: Any) -> set[torch.UntypedStorage]:
+            return {leaf.untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)}
+
+        result = func(*args, **(kwargs or {}))
+        for storage in storages(result) - storages((args, kwargs)):
+            self.now += storage.nbytes()
+            weakref.finalize(storage, self._free, storage.nbytes())
+        self.peak = max(self.peak, self.now)
+        return result
+
+    def _free(self, size: int) -> None:
+        self.now -= size

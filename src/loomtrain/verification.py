@@ -7,7 +7,6 @@ import torch
 
 from loomtrain import console
 from loomtrain.checkpoint.snapshot import WEIGHTS, named, weight_pieces
-from loomtrain.checkpoint.storage import Folder
 from loomtrain.checkpoint.tensors import TensorReader, save_tensors
 from loomtrain.config.schema import Compile
 from loomtrain.layout import Layout
@@ -16,6 +15,7 @@ from loomtrain.parallel.shards import Piece
 from loomtrain.run import Run, build
 from loomtrain.step import Outcome
 from loomtrain.stop import Stop
+from loomtrain.storage import Folder
 
 GRADIENTS = "gradients/"
 TOLERANCE, FLOOR = 1e-4, 1e-9  # of a tensor's largest value; and the least that counts

@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
-from loomtrain.checkpoint.storage import Folder, Seal
 from loomtrain.errors import UserError
 from loomtrain.parallel.mesh import Group
+from loomtrain.storage import Folder, Seal
 
 FORMAT = 1
 MANIFEST = "manifest.json"

@@ -8,10 +8,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from loomtrain import console
 from loomtrain.checkpoint.manifest import MANIFEST, damage
 from loomtrain.checkpoint.snapshot import STATE, Checkpoint, Snapshot
-from loomtrain.checkpoint.storage import Folder
 from loomtrain.config.schema import Checkpointing
 from loomtrain.errors import RunError, UserError
 from loomtrain.parallel.mesh import Group
+from loomtrain.storage import Folder
 
 _UNFINISHED = ".unfinished"  # being written, or being removed
 

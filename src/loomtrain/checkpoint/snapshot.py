@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from loomtrain.checkpoint.manifest import MANIFEST, write_manifest
-from loomtrain.checkpoint.storage import Folder
 from loomtrain.checkpoint.tensors import TensorReader, save_tensors
 from loomtrain.errors import UserError
 from loomtrain.parallel.buckets import Buckets
 from loomtrain.parallel.mesh import Group
 from loomtrain.parallel.shards import Piece
+from loomtrain.storage import Folder
 
 STATE = "state.json"
 WEIGHTS = "weights/"

@@ -18,9 +18,9 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.distributed.checkpoint.storage import WriteResult
 
-from loomtrain.checkpoint.storage import Folder, Seal
 from loomtrain.parallel.mesh import Group
 from loomtrain.parallel.shards import Box, Piece, extent, whole
+from loomtrain.storage import Folder, Seal
 
 INDEX = "tensors.json"
 _READ_AT_ONCE = 1 << 22  # elements

@@ -1,7 +1,7 @@
 """Compile the two halves of a block. All blocks share the result, so compile time does not grow with depth."""
 
-import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -9,36 +9,86 @@ import torch
 from torch import Tensor
 
 from loomtrain import console, torch_private
+from loomtrain.compilation.cache import GraphCache
 from loomtrain.config import Config
 from loomtrain.data.batch import Shape
-from loomtrain.files import cache_root
 from loomtrain.models import Model
+from loomtrain.parallel.mesh import Mesh
 
 _TYPICAL_TOKENS = 1024
+_OF_A_BLOCK = (
+    "family hidden_size ffn_size heads kv_heads head_size activation norm_eps attention_bias mlp_bias hidden_dropout"
+)
+
+
+@dataclass(frozen=True)
+class Half:
+    name: str
+    varies: bool  # in its number of tokens
+
+    def mark(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        for tensor in inputs if self.varies else ():
+            torch_private.mark_length_dynamic(tensor, _TYPICAL_TOKENS * len(tensor) // len(inputs[0]))
+        return inputs
+
+
+def wrap_halves(model: Model, shape: Shape, call: Callable[..., Any]) -> None:
+    """Make the blocks run `call(half, plain method, *inputs)` in place of each half."""
+    for layer, block in model.blocks.items():
+        narrows = shape.narrow and int(layer) == model.architecture.layers - 1
+        for half in (Half("project", not shape.fixed), Half("finish", narrows or not shape.fixed)):
+            setattr(block, half.name, partial(call, half, getattr(block, half.name)))
+
+
+def cache_for(config: Config, model: Model, shape: Shape, mesh: Mesh, dtype: torch.dtype) -> GraphCache:
+    selective = config.model.activations_checkpoint_granularity == "selective"
+    recipe = {
+        "the torch version": torch.__version__,
+        "the device": mesh.device.target(),
+        "the precision": str(dtype),
+        "the tensor-parallel size": mesh.layout.tp,
+        "the shape of a micro-batch": f"{shape.most} tokens" if shape.fixed else "any length",
+        "what is recomputed": sorted(
+            {*((selective and config.model.activations_checkpoint_recompute) or ())} - {"CoreAttention"}
+        ),
+        **{f"the model's {name}": getattr(model.architecture, name) for name in _OF_A_BLOCK.split()},
+    }
+    return GraphCache(config.compiler_cache_url, recipe)
 
 
 class Compiler:
-    def __init__(self, config: Config, shape: Shape) -> None:
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = config.compiler_cache_url or str(cache_root() / "graphs")
-        torch_private.configure_compiler()
-        self.shape, self.works = shape, True
+    """Compiles what a run meets, through the cache. Neither a broken compiler nor a broken cache ends the run."""
 
-    def compile(self, model: Model) -> None:
-        for layer, block in model.blocks.items():
-            narrows = self.shape.narrow and int(layer) == model.architecture.layers - 1
-            for half, varies in (("project", not self.shape.fixed), ("finish", narrows or not self.shape.fixed)):
-                plain = getattr(block, half)
-                compiled = torch.compile(plain, fullgraph=True, dynamic=False)
-                setattr(block, half, partial(self._call, plain, compiled, varies))
+    def __init__(self, config: Config, cache: GraphCache, mesh: Mesh) -> None:
+        self.config, self.cache, self.device = config, cache, mesh.device
+        self.publishes = mesh.tensor.index == mesh.data.index == 0  # the others compile the same
+        self.works, self.misses = True, 0
+        self.compiled: dict[Any, Callable[..., Any]] = {}
 
-    def _call(self, plain: Callable[..., Any], compiled: Callable[..., Any], varies: bool, *inputs: Tensor) -> Any:
-        if self.works:
-            for tensor in inputs if varies else ():
-                torch_private.mark_length_dynamic(tensor, _TYPICAL_TOKENS * len(tensor) // len(inputs[0]))
-            try:
-                return compiled(*inputs)
-            except torch_private.compiler_error() as error:
-                self.works = False
-                reason = str(error).strip().splitlines()[0]
-                console.say(f"Compiling failed, so the run goes on uncompiled: {reason}")
-        return plain(*inputs)
+    def __call__(self, half: Half, plain: Callable[..., Any], *inputs: Tensor) -> Any:
+        if not self.works:
+            return plain(*inputs)
+        if not self.compiled:
+            self.device.use_compile_cache(self.cache.unpack())
+        if plain not in self.compiled:
+            self.compiled[plain] = self.device.compile(plain)
+        try:
+            result = self.compiled[plain](*half.mark(inputs))
+        except torch_private.compiler_error() as error:
+            self.works, reason = False, str(error).strip().splitlines()[0]
+            console.say(f"Compiling failed, so the run goes on uncompiled: {reason}")
+            return plain(*inputs)
+        if (misses := torch_private.graph_counts()[0]) > self.misses and self.publishes:
+            self._publish()
+            self.misses = misses
+        return result
+
+    def _publish(self) -> None:
+        try:
+            name = None if self.config.compiler_cache_url else self.config.name  # the default cache serves all configs
+            if not self.misses and (reason := self.cache.explain_miss(name)):
+                console.say(reason)
+            self.cache.publish()
+        except (OSError, ValueError) as error:
+            self.publishes = False
+            console.say(f"The compile cache {self.cache.root} cannot be used ({error}); the next run compiles again.")

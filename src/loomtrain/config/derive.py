@@ -67,6 +67,15 @@ def layout_of(config: Config, ranks: int) -> Layout:
     return Layout(dp=max(1, ranks // (tp * pp)), tp=tp, pp=pp, chunks=chunks)
 
 
+def planned_ranks(config: Config, devices_here: int) -> tuple[int, int]:
+    """The ranks of a job that is not being started, and those on each node. `auto` is as many as the layout needs."""
+    trainer, needed = config.trainer, layout_of(config, 1).world
+    devices = devices_here if trainer.devices == "auto" else trainer.devices
+    if trainer.num_nodes != "auto":
+        return devices * trainer.num_nodes, devices
+    return devices * (-(-needed // devices) if trainer.devices == "auto" else 1), devices
+
+
 def micro_batch_size_of(config: Config, architecture: Architecture, layout: Layout) -> int:
     if config.data.micro_batch_size != "auto":
         return config.data.micro_batch_size

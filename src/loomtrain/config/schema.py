@@ -208,7 +208,7 @@ class Config:
     task: Literal["causal_lm", "masked_lm", "classification"] = setting("causal_lm", "What is learned.")
     seed: int = setting(1234, "Decides first weights, data order, masks and dropout.", least=0)
     compiler_cache_url: str | None = setting(
-        None, "The folder of compiled graphs. Null: in the user's cache.", path=True, free=True
+        None, "A folder or `s3://` URL for compiled graphs. Null: in the user's cache.", path=True, free=True
     )
     trainer: Trainer = section(Trainer, free=True)
     exp_manager: ExpManager = section(ExpManager, free=True)

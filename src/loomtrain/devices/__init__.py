@@ -4,7 +4,7 @@ from loomtrain.devices.base import Device
 from loomtrain.devices.cpu import Cpu
 from loomtrain.devices.cuda import Cuda
 
-__all__ = ["Device", "select"]
+__all__ = ["Cpu", "Device", "select"]
 
 _DEVICES: list[type[Device]] = [Cuda, Cpu]  # `auto` takes the first that is present
 

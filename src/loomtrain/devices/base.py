@@ -1,13 +1,16 @@
 """What the engine asks of a device, with the answers that suit most."""
 
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import ClassVar
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from loomtrain import torch_private
 from loomtrain.devices.attention import Attention, fused_kernel
 
 # torch 2.13 renamed both.
@@ -19,6 +22,8 @@ class Device(ABC):
     name: ClassVar[str]
     backend: ClassVar[str]  # of the process group
     logits_at_once: ClassVar[int] = 1 << 27  # how many the head computes in one chunk
+
+    compile_note: ClassVar[str]  # what compiling ahead needs of the machine
 
     place: torch.device
 
@@ -36,6 +41,15 @@ class Device(ABC):
     def count() -> int:
         """The ranks that `trainer.devices=auto` starts. Raises UserError where the device cannot be used."""
 
+    @staticmethod
+    @abstractmethod
+    def memory(local_ranks: int) -> int:
+        """The bytes that one rank can have."""
+
+    @abstractmethod
+    def target(self) -> str:
+        """What compiled graphs are made for."""
+
     @abstractmethod
     def computes_bf16(self) -> bool: ...
 
@@ -48,6 +62,15 @@ class Device(ABC):
 
     def peak_flops(self, dtype: torch.dtype) -> float | None:
         return None
+
+    def use_compile_cache(self, folder: Path) -> None:
+        os.environ.update(TORCHINDUCTOR_CACHE_DIR=str(folder), TRITON_CACHE_DIR=str(folder / "triton"))
+        torch_private.configure_inductor()
+
+    def compile(self, function: Callable[..., Any], instead: Callable[..., Any] | None = None) -> Callable[..., Any]:
+        """With `instead`, a call only compiles, and then calls that in place of the graph."""
+        backend = torch_private.inductor_then(instead) if instead else "inductor"
+        return torch.compile(function, backend=backend, fullgraph=True, dynamic=False)
 
     def attention(self, lengths: Sequence[int], causal: bool) -> Attention:
         """Attention within each of the sequences that lie end to end in a micro-batch."""

@@ -38,6 +38,7 @@ def _kernel(query: Tensor, key: Tensor, value: Tensor, real: Tensor | None, caus
 class Cpu(Device):
     name = "cpu"
     backend = "gloo"
+    compile_note = "The graphs serve nodes with this kind of CPU and as many cores."
     logits_at_once = 1 << 24
 
     def __init__(self, local_rank: int, local_ranks: int, deterministic: bool) -> None:
@@ -58,6 +59,13 @@ class Cpu(Device):
     @staticmethod
     def count() -> int:
         return 1
+
+    @staticmethod
+    def memory(local_ranks: int) -> int:
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // local_ranks
+
+    def target(self) -> str:
+        return f"cpu ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads a rank)"
 
     def computes_bf16(self) -> bool:
         return cpu_computes_bf16()

@@ -15,13 +15,13 @@ _PEAK_FLOPS = {"H100 NVL": 835e12, "H100 PCIe": 756e12, "H100": 989e12, "H200": 
 class Cuda(Device):
     name = "cuda"
     backend = "nccl"
+    compile_note = "It takes one GPU of the kind that will train, however many ranks there are."
 
     def __init__(self, local_rank: int, local_ranks: int, deterministic: bool) -> None:
         super().__init__(local_rank, local_ranks, deterministic)
-        visible = self.count()
-        if visible < local_ranks and not (visible == 1 and "SLURM_LOCALID" in os.environ):  # Slurm may bind one each
+        if local_rank >= (visible := self.count()):
             raise UserError(f"trainer.devices={local_ranks} is more than the {visible} GPUs here. Use {visible}.")
-        self.place = torch.device("cuda", local_rank % visible)
+        self.place = torch.device("cuda", local_rank)
         torch.cuda.set_device(self.place)
         if deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -40,6 +40,13 @@ class Cuda(Device):
             "finds no usable GPU; check nvidia-smi" if torch.version.cuda else "is built without CUDA; install one with"
         )
         raise UserError(f"CUDA cannot be used: torch {torch.__version__} {cause}. Or set trainer.accelerator=cpu.")
+
+    @staticmethod
+    def memory(local_ranks: int) -> int:
+        return torch.cuda.get_device_properties(0).total_memory
+
+    def target(self) -> str:
+        return f"cuda ({torch.cuda.get_device_name(self.place)})"
 
     def computes_bf16(self) -> bool:
         return torch.cuda.is_bf16_supported(including_emulation=False)

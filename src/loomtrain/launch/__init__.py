@@ -2,13 +2,18 @@
 
 import time
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from loomtrain import console
 from loomtrain.config import Config
 from loomtrain.config.check import problems_of
+from loomtrain.config.derive import layout_of
 from loomtrain.errors import refuse
 from loomtrain.launch.place import Place, counted_ranks, launched_place
+
+if TYPE_CHECKING:
+    from loomtrain.devices import Device
+    from loomtrain.inputs import Inputs
 
 __all__ = ["launch", "problems_here"]
 
@@ -30,7 +35,6 @@ def launch(config: Config, work: Callable[..., T], *, restarts: int = 0) -> T:
     started = time.time()
     console.quiet_libraries()
     from loomtrain import devices
-    from loomtrain.inputs import gather_inputs
     from loomtrain.launch.local import Supervisor
     from loomtrain.launch.rank import Job, join
 
@@ -40,12 +44,22 @@ def launch(config: Config, work: Callable[..., T], *, restarts: int = 0) -> T:
     if place := launched_place():
         console.speak_if(place.rank == 0)
         _note_overridden_counts(config, place)
-        return join(Job(config, gather_inputs(config), device, work, started), place, "env://")
+        return join(Job(config, _prepare(config, device, place), device, work, started), place, "env://")
 
     with Supervisor(config.trainer.hang_timeout, config.trainer.shutdown_timeout) as supervisor:
         # In a process of its own, so that this one stays without threads and can fork the ranks.
-        inputs: Any = supervisor.alone(gather_inputs, config)
+        inputs = supervisor.alone(_prepare, config, device, Place(0, ranks, 0, ranks))
         return supervisor.ranks(Job(config, inputs, device, work, started), ranks, restarts)
+
+
+def _prepare(config: Config, device: "type[Device]", place: Place) -> "Inputs":
+    from loomtrain.inputs import gather_inputs
+    from loomtrain.planning.warning import warn_unless_it_fits
+
+    inputs = gather_inputs(config)
+    if place.rank == 0:
+        warn_unless_it_fits(config, inputs.task, layout_of(config, place.ranks), device, place.local_ranks)
+    return inputs
 
 
 def _note_overridden_counts(config: Config, place: Place) -> None:

@@ -5,6 +5,7 @@ import os
 import pickle
 import signal
 import sys
+import tempfile
 import threading
 import time
 import traceback
@@ -67,6 +68,7 @@ def _main(parent: int, report: Path, function: Callable[..., Any], arguments: tu
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
     die_with(parent)
+    tempfile.tempdir = str(report.parent)  # which the parent clears, however this process ends
     try:
         ending = Ending(function(*arguments))
     except (UserError, RunError) as error:

@@ -5,7 +5,7 @@ import signal
 import socket
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, Self
@@ -41,6 +41,23 @@ class Supervisor:
     def alone(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return self._supervise([(function, *arguments)], lambda _: "Preparing the run")
 
+    def pool(self, calls: list[tuple[Any, ...]], workers: int, title: str) -> Iterator[tuple[int, Any]]:
+        """Each call in a process of its own, so many at a time. Yields their numbers and results as they end."""
+        waiting, running = list(enumerate(calls)), {}
+        try:
+            while waiting or running:
+                while waiting and len(running) < workers:
+                    index, call = waiting.pop(0)
+                    running[index] = Child(self.folder / f"ending-{index}", *call)
+                self.children = list(running.values())
+                self._wait(0.5)
+                for index in [index for index, child in running.items() if not child.running]:
+                    yield index, self._verdict([running[index]], lambda _: title)
+                    running.pop(index).end()
+        finally:
+            for child in running.values():
+                child.end()
+
     def ranks(self, job: Job, count: int, restarts: int) -> Any:
         for attempt in range(restarts + 1):
             rendezvous = f"file://{self.folder}/rendezvous-{attempt}"
@@ -55,7 +72,7 @@ class Supervisor:
     def _pass_on(self, number: int, _: object) -> None:
         if self.signalled is None:
             self.signalled = time.time()
-            os.write(1, b"\nStopping after this step.\n")  # print is not safe in a handler
+            os.write(1, b"\nStopping.\n")  # print is not safe in a handler
         for child in self.children:
             child.signal(number)
 
@@ -71,7 +88,7 @@ class Supervisor:
             deadline = time.time() + _GRACE
             while time.time() < deadline and self._wait(0.1):
                 pass
-            return self._verdict(title)
+            return self._verdict(self.children, title)
         finally:
             for child in self.children:
                 child.end()
@@ -93,10 +110,10 @@ class Supervisor:
     def _too_slow(self) -> RunError:
         return RunError(f"Stopping took longer than trainer.shutdown_timeout={self.shutdown_timeout:g} seconds.")
 
-    def _verdict(self, title: Callable[[int], str]) -> Any:
+    def _verdict(self, children: list[Child], title: Callable[[int], str]) -> Any:
         """The first rank's result, or the error that caused the others."""
-        endings = [child.ending() for child in self.children]
-        for index, (child, ending) in enumerate(zip(self.children, endings, strict=True)):
+        endings = [child.ending() for child in children]
+        for index, (child, ending) in enumerate(zip(children, endings, strict=True)):
             if ending is None and (code := child.process.exitcode) is not None:
                 if -code in SIGNALS:
                     raise Interrupted  # before it began to train, so nothing is lost

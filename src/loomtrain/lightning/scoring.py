@@ -6,7 +6,6 @@ from typing import Any
 from loomtrain import console, resume
 from loomtrain.checkpoint.pretrained import match
 from loomtrain.checkpoint.shelf import Shelf, open_checkpoint
-from loomtrain.checkpoint.storage import Folder
 from loomtrain.errors import UserError
 from loomtrain.lightning.module import Module
 from loomtrain.lightning.trainer import make_trainer
@@ -14,6 +13,7 @@ from loomtrain.models import create
 from loomtrain.run import Run
 from loomtrain.rundir import RunDirectory
 from loomtrain.stop import Stop
+from loomtrain.storage import Folder
 
 
 def score(run: Run, stop: Stop) -> dict[str, Any]:

@@ -9,7 +9,6 @@ from loomtrain import console, resume, torch_private
 from loomtrain.checkpoint.export import export
 from loomtrain.checkpoint.shelf import Shelf
 from loomtrain.checkpoint.snapshot import Checkpoint
-from loomtrain.checkpoint.storage import Folder
 from loomtrain.errors import UserError
 from loomtrain.lightning.module import Module
 from loomtrain.lightning.saving import Saving, restore_callbacks
@@ -17,6 +16,7 @@ from loomtrain.lightning.trainer import make_trainer, users_own
 from loomtrain.run import Run
 from loomtrain.rundir import RunDirectory
 from loomtrain.stop import Stop
+from loomtrain.storage import Folder
 
 
 def train(run: Run, stop: Stop) -> dict[str, Any]:
@@ -52,9 +52,7 @@ def _train(run: Run, stop: Stop, directory: RunDirectory) -> dict[str, Any]:
 
     saving = Saving(shelf, callbacks, progress.step if own or directory.names_own_checkpoint else -1)
     module = Module(run, progress, stop, directory.record)
-    trainer = make_trainer(
-        module, callbacks + [saving] * manager.create_checkpoint_callback, loggers, directory.path
-    )
+    trainer = make_trainer(module, callbacks + [saving] * manager.create_checkpoint_callback, loggers, directory.path)
 
     def validate() -> None:
         if run.validation_batches and not (progress.validated or module.interrupted):

@@ -55,8 +55,11 @@ def weights(*shape: int) -> nn.Parameter:
 class Part(nn.Module):
     """A module whose activations can be computed again in the backward pass, rather than kept."""
 
-    recompute = False
     compute: Callable[..., Any]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.recompute = False
 
     def forward(self, *inputs: Any) -> Any:
         if self.recompute and torch.is_grad_enabled():

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from loomtrain.models.layers import Seam
 from loomtrain.parallel.mesh import Mesh
@@ -45,6 +46,9 @@ class SequenceSeam(Seam):
         _mesh, self.group, self.ranks = mesh, mesh.tensor, mesh.tensor.size
 
     def gather(self, some_tokens: Tensor) -> Tensor:
+        if torch.compiler.is_compiling() and torch.is_grad_enabled():
+            # Gather again in the backward pass: kept, these would be the only activations that ranks do not divide.
+            return checkpoint(_gather, some_tokens, self.ranks, use_reentrant=False)
         return _gather(some_tokens, self.ranks)
 
     def scatter(self, partial_sums: Tensor) -> Tensor:

@@ -80,7 +80,7 @@ class Folder:
         return sorted(path.rstrip("/").rpartition("/")[2] for path in paths)
 
     def read(self, name: str, start: int | None = None, stop: int | None = None) -> bytes:
-        return self._try(name, lambda system, path: system.cat_file(path, start, stop))
+        return self._try(name, lambda system, path: system.cat_file(path, start=start, end=stop))
 
     def write(self, name: str, chunks: Callable[[], Iterable[Any]]) -> Seal:
         """`chunks` gives the bytes, anew for each try."""

@@ -1,0 +1,106 @@
+import json
+from argparse import ArgumentParser, Namespace
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from loomtrain import console
+from loomtrain.commands.arguments import add_config, config_from
+from loomtrain.config import Config
+from loomtrain.config.check import problems_of
+from loomtrain.config.derive import layout_of, planned_ranks
+from loomtrain.errors import refuse
+from loomtrain.hardware import HARDWARE, Hardware
+
+if TYPE_CHECKING:
+    from loomtrain.planning.estimate import Estimate
+
+HELP = "Say whether the run fits, and which layouts would. Needs no accelerator, weights or data."
+
+_LAYOUTS_SHOWN = 5
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_config(parser)
+    parser.add_argument(
+        "--hardware",
+        type=lambda name: name.lower().removeprefix("tpu").lstrip("-_ "),
+        choices=HARDWARE,
+        help="default: this machine",
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def main(arguments: Namespace) -> int:
+    config = config_from(arguments, lambda config: problems_of(config, None))
+    console.quiet_libraries()
+    console.speak_if(not arguments.json)
+    from loomtrain import devices, models
+    from loomtrain.planning.estimate import estimate, fitting_layouts
+    from loomtrain.planning.trace import Accelerator, Tracer
+    from loomtrain.rehearsal import task_of
+
+    hardware = HARDWARE.get(arguments.hardware)
+    device = Accelerator if hardware else devices.select(config.trainer.accelerator)
+    ranks, local_ranks = planned_ranks(config, hardware.ranks_per_node if hardware else device.count())
+    refuse(list(problems_of(config, ranks)))
+    traced_on = (device if device is devices.Cpu else Accelerator)(0, 1, False)
+    hardware = hardware or Hardware(f"this machine's {device.name}", device.memory(local_ranks), local_ranks)
+
+    task = task_of(config)
+    tracer, examples = Tracer(config, task, traced_on), config.data.global_batch_size
+    own, others = (
+        estimate(config, task, layout_of(config, ranks), tracer),
+        fitting_layouts(config, task, ranks, hardware, tracer),
+    )
+    parameters = sum(each.numel() for each in models.create(task.architecture, task.classifies).parameters())
+    flops = task.flops(examples * task.seq_length, examples)
+    if arguments.json:
+        report = {"parameters": parameters, "peak_bytes": own.peak, "fits": own.peak <= hardware.memory}
+        report |= {"device_bytes": hardware.memory, "flops_per_step": round(flops)}
+        layouts = [{"overrides": _overrides(config, each), "peak_bytes": each.peak} for each in others]
+        stages = [asdict(rank) | {"peak": rank.peak} for rank in own.ranks]
+        print(json.dumps({**report, "bubble": own.bubble, "stages": stages, "layouts": layouts}, indent=2))
+        return 0
+    for notice in config.notices:
+        console.say(notice)
+    console.say(
+        f"{parameters:,} parameters; {flops:.3g} FLOPs a step, if every example has {task.seq_length:,} tokens."
+    )
+    console.say(_memory(own, hardware))
+    console.say(
+        "\nLayouts that fit, best first:" if others else f"\nNo layout fits on {ranks:,} ranks. Use more of them."
+    )
+    for each in others[:_LAYOUTS_SHOWN]:
+        console.say(f"  {_title(each)}: {_gb(each.peak)} GB\n    {' '.join(_overrides(config, each))}")
+    return 0
+
+
+def _overrides(config: Config, choice: "Estimate") -> list[str]:
+    """With whatever undoes the settings that are tied to the config's own layout."""
+    interleaved = (config.distributed_strategy.virtual_pipeline_model_parallel_size or 1) > 1
+    undone = {
+        "distributed_strategy.virtual_pipeline_model_parallel_size=1": interleaved,
+        "model.pipeline_cuts=null": config.model.pipeline_cuts,
+        f"trainer.devices={choice.layout.world}": config.trainer.devices == "auto"
+        and config.trainer.num_nodes in ("auto", 1),
+    }
+    return choice.overrides + [override for override, needed in undone.items() if needed]
+
+
+def _title(each: "Estimate") -> str:
+    recomputed = f", {each.recompute} recomputation" if each.recompute else ""
+    return f"{each.layout}, micro-batch {each.micro_batch_size}{recomputed}, pipeline bubble {each.bubble:.0%}"
+
+
+def _memory(own: "Estimate", hardware: Hardware) -> str:
+    rows = [["stage (GB a rank)", "layers", "weights", "gradients", "optimizer", "activations", "peak"]]
+    for place, rank in enumerate(own.ranks):
+        sizes = rank.weights, rank.gradients, rank.optimizer, rank.activations, rank.peak
+        rows.append([str(place), str(rank.layers), *map(_gb, sizes)])
+    verdict = "It fits" if own.peak <= hardware.memory else "It does NOT fit"
+    verdict += f": {_gb(own.peak)} of {_gb(hardware.memory)} GB on {hardware.name}."
+    return f"{_title(own)}\n\n{console.table(rows)}\n\n{verdict}"
+
+
+def _gb(size: int) -> str:
+    return f"{size / 1e9:,.2f}"

@@ -1,0 +1,1 @@
+"""Whether a run fits its hardware, and which layouts would."""

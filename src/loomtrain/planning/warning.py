@@ -1,0 +1,25 @@
+"""The word that `train` says before it starts a run that cannot fit."""
+
+from loomtrain import console
+from loomtrain.config import Config
+from loomtrain.config.derive import micro_batch_size_of
+from loomtrain.devices import Device
+from loomtrain.layout import Layout
+from loomtrain.planning.estimate import estimate
+from loomtrain.planning.trace import Accelerator, Tracer
+from loomtrain.tasks import Task
+
+
+def warn_unless_it_fits(config: Config, task: Task, layout: Layout, device: type[Device], local_ranks: int) -> None:
+    model, memory = task.architecture, device.memory(local_ranks)
+    weights = model.layers * model.block_size + 2 * model.vocab_size * model.hidden_size
+    a_token = model.layers * (model.hidden_size + model.ffn_size + model.heads * task.seq_length) + model.vocab_size
+    if 32 * (weights + micro_batch_size_of(config, model, layout) * task.seq_length * a_token * layout.pp) < memory:
+        return  # by a bound far above the truth, which spares small runs the seconds that tracing takes
+    traced_on = (device if device.name == "cpu" else Accelerator)(0, local_ranks, False)
+    peak = estimate(config, task, layout, Tracer(config, task, traced_on)).peak
+    if peak > memory:
+        console.say(
+            f"Warning: a rank of this run needs about {peak / 1e9:,.1f} GB, and has {memory / 1e9:,.1f} GB. "
+            "`loomtrain plan` with the same arguments lists the layouts that fit."
+        )

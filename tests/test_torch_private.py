@@ -1,0 +1,54 @@
+"""Each of these fails when torch moves the private API behind it. test_compile.py uses them for real."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from processes import Process
+
+from loomtrain import torch_private
+
+
+def test_bf16_is_native_where_the_cpu_says_so():
+    flags = Path("/proc/cpuinfo").read_text()
+    assert torch_private.cpu_computes_bf16() == ("avx512_bf16" in flags or "amx_tile" in flags)
+
+
+def test_live_bytes_of_fake_tensors():
+    with torch_private.fake_tensors(), torch_private.LiveBytes() as live:
+        huge = torch.empty(2**40)
+        huge.view(2, -1).add_(1)
+        total = (huge + 1).sum()
+        del huge
+    assert (live.peak, live.now) == (2 * 4 * 2**40 + 4, total.nbytes)
+
+
+def test_one_graph_serves_every_length():
+    graphs = []
+    double = torch.compile(lambda x: x * 2, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=False)
+    for length in (3, 9):
+        torch_private.mark_length_dynamic(x := torch.ones(length), 1024)
+        double(x)
+    assert len(graphs) == 1
+
+
+def test_a_failing_backend_raises_the_compilers_error():
+    with pytest.raises(torch_private.compiler_error()):
+        torch.compile(lambda x: x + 1, backend=lambda *_: 1 / 0)(torch.ones(2))
+
+
+def counted_compile(folder):
+    import os
+
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
+    torch_private.configure_inductor()  # torch refuses a setting that it does not have
+    backend = torch_private.inductor_then(lambda *_: ["not run"])
+    weight = torch.ones(2, 2, requires_grad=True)
+    return torch.compile(lambda x: x @ x, backend=backend)(weight), torch_private.graph_counts()
+
+
+def test_the_backward_graph_is_compiled_ahead_and_counted(tmp_path):
+    assert [Process(counted_compile, str(tmp_path)).wait().value for _ in range(2)] == [
+        ("not run", (2, 0)),
+        ("not run", (0, 2)),
+    ]
