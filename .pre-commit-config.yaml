@@ -11,4 +11,3 @@ repos:
         entry: ./test.sh
         language: system
         pass_filenames: false
-        stages: [pre-push, manual]

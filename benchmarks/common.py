@@ -41,9 +41,8 @@ def results(run: Path) -> tuple[dict, list[dict]]:
 
 def random_tokens(folder: Path, rows: int, length: int) -> Path:
     path, chance = folder / f"tokens-{rows}x{length}.jsonl", random.Random(0)
-    path.write_text(
-        "".join(json.dumps({"input_ids": chance.choices(range(5, 2000), k=length)}) + "\n" for _ in range(rows))
-    )
+    records = ({"input_ids": chance.choices(range(5, 2000), k=length), "label": row % 2} for row in range(rows))
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return path
 
 

@@ -1,14 +1,13 @@
 # What ./train.sh runs when nothing is set. It downloads no model and no data.
 defaults:
   - model: tiny_llama
-  - parallel: dp2
+  - parallel: cpu2
   - data: python_docs
   - optim: adamw_cosine
   - precision: auto
   - _self_
 
 trainer:
-  accelerator: cpu  # so that its two ranks start on any machine
   max_steps: 300
   gradient_clip_val: 1.0
 data:

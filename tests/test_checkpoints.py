@@ -192,6 +192,13 @@ def test_the_best_are_kept_and_always_the_newest(zoo, tmp_path, keep, kept):
     assert saved() == [f"step-{step}" for step in kept]
 
 
+def test_the_best_validated_step_is_kept_whatever_the_interval(zoo):
+    monitor = "exp_manager.checkpoint_callback_params.monitor=val_loss"
+    command(*llama(zoo, "run", monitor, "trainer.check_val_every_n_epoch=1", "trainer.max_steps=12", "model.optim.lr=0.02"))
+    best = min(metrics("run", "val_loss"), key=lambda line: line["val_loss"])["global_step"]
+    assert best < 12 and saved() == ["step-12", f"step-{best}"]
+
+
 def test_background_saves_hold_the_state_of_their_own_step(zoo):
     command(*words(zoo, "exp_manager.async_checkpointing=true", f"{KEEP}=-1"))
     for name in saved(unbroken(zoo)):

@@ -57,7 +57,8 @@ def test_a_file_elsewhere_can_use_our_groups_and_its_own():
     assert (model.layers, model.hidden_size, config.model.optim.name, config.seed) == (80, 512, "sgd", 6)
 
 
-def test_a_group_replaces_the_choice_of_a_flat_file(zoo):
+def test_a_group_replaces_the_choice_of_a_file(zoo):
+    assert load_config(overrides=["parallel=tp2"]).trainer.accelerator == "auto" != load_config().trainer.accelerator
     config = load_config(zoo.config("llama"), ["model=tiny_llama"])
     assert (
         config.model.pretrained is None and architecture_of(config).hidden_size == 128 and config.model.optim.lr == 1e-3

@@ -12,6 +12,7 @@ from loomtrain.commands import train as command
 from loomtrain.config import Config
 from loomtrain.errors import Interrupted, RunError, UserError, refuse
 from loomtrain.launch.place import launched_place
+from loomtrain.stop import handlers_restored
 
 
 def train(config: Config) -> dict[str, Any]:
@@ -21,7 +22,8 @@ def train(config: Config) -> dict[str, Any]:
     """
     refuse(command.problems(config))
     if launched_place():
-        return command.train(config)
+        with handlers_restored():
+            return command.train(config)
     # A new interpreter: the caller's may have threads or a GPU in use, and then ranks cannot be forked from it.
     with tempfile.TemporaryDirectory() as folder:
         exchange = Path(folder, "exchange")

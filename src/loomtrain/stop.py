@@ -3,7 +3,8 @@
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
@@ -27,3 +28,16 @@ class Stop:
         if not self.signalled:
             self.signalled = True
             signal.setitimer(signal.ITIMER_REAL, self.timeout)  # SIGALRM ends the process, wherever it is stuck
+
+
+@contextmanager
+def handlers_restored() -> Iterator[None]:
+    """Leave the process's signals as they were: it may be a user's own script."""
+    before = {number: signal.getsignal(number) for number in SIGNALS}
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        for number, handler in before.items():
+            if signal.getsignal(number) is not handler:
+                signal.signal(number, handler)

@@ -1,6 +1,7 @@
 """A run's folder of checkpoints: adding one so that it appears whole, keeping the right ones, finding the newest."""
 
 import json
+import math
 import re
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,6 +14,7 @@ from loomtrain.errors import RunError, UserError
 from loomtrain.parallel.mesh import Group
 from loomtrain.storage import Folder
 
+_PROBE = ".probe"
 _UNFINISHED = ".unfinished"  # being written, or being removed
 
 
@@ -61,6 +63,14 @@ class Shelf:
             raise UserError(f"Every checkpoint in {self.root} is damaged ({problems}). Restore one, or move them away.")
         return None
 
+    def require_writable(self) -> None:
+        """Better found out now than at the first save."""
+        try:
+            self.root.write(_PROBE, lambda: [b""])
+            self.root.remove(_PROBE)
+        except OSError as error:
+            raise UserError(f"{self.root} cannot be written ({error}). Check exp_manager.checkpoint_dir.") from error
+
     def save(self, step: int, snapshot: Snapshot, in_background: bool) -> None:
         self.wait()
         if in_background:
@@ -104,7 +114,7 @@ class Shelf:
         monitor = self.keep.monitor
         lowest = self.keep.mode == "min" or (self.keep.mode is None and monitor in ("val_loss", "val_perplexity"))
         scores = {step: step if monitor == "step" else self._score(step) for step in steps}
-        known = {step: score for step, score in scores.items() if score is not None}
+        known = {step: score for step, score in scores.items() if score is not None and math.isfinite(score)}
         return sorted(known, key=lambda step: known[step] if lowest else -known[step])
 
     def _score(self, step: int) -> float | None:

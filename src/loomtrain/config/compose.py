@@ -1,7 +1,7 @@
 """A config file, its groups and the command line's overrides, merged into plain values."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -56,7 +56,8 @@ def compose(path: Path, overrides: Sequence[str], problems: dict[str, str]) -> d
     pairs = [(key.lstrip("+"), text) for key, _, text in (override.partition("=") for override in overrides)]
     own_groups = {key: text for key, text in pairs if key not in _SECTIONS and (path.parent / key).is_dir()}
     try:
-        values = _read(path, [f"{key}={text}" for key, text in own_groups.items()])
+        replaced = {key for key, text in pairs if key in _GROUPS and not text.startswith("{")}
+        values = _read(path, [f"{key}={text}" for key, text in own_groups.items()], replaced)
         values.setdefault("name", path.stem)
         for key, text in sorted(pairs, key=lambda pair: pair[0] not in _GROUPS):
             try:
@@ -89,11 +90,14 @@ def take(values: Any, key: str, default: Any = None) -> Any:
     return values.pop(name, default) if isinstance(values, dict) else default
 
 
-def _read(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
+def _read(path: Path, overrides: Sequence[str] = (), without: Container[str] = ()) -> dict[str, Any]:
+    """`without` names groups to leave out of the file's defaults list."""
     loaded = OmegaConf.load(path)
     if not isinstance(loaded, DictConfig) or not loaded:
         raise UserError(f"{path} holds no settings. Write keys such as `trainer:` and `data:` in it.")
     if "defaults" in loaded:
+        entries = [entry for entry in loaded.defaults or () if isinstance(entry, DictConfig)]
+        overrides = [*overrides, *(f"~{group!s}" for entry in entries for group in entry if group in without)]
         with initialize_config_dir(str(path.parent), version_base="1.3"):
             loaded = hydra_compose(path.name, [f"hydra.searchpath=['file://{CONF}']", *overrides])
     return cast(dict[str, Any], OmegaConf.to_container(loaded))

@@ -46,6 +46,8 @@ def join(job: Job, place: Place, rendezvous: str, beat: Callable[[bool], None] =
         mesh = Mesh(layout_of(config, place.ranks), place.rank, device, kv_heads, trainer.hang_timeout)
         stop = Stop(job.started + max_seconds_of(config), trainer.shutdown_timeout, beat)
         result = job.work(build(config, job.inputs, mesh), stop)
+    except OSError as error:  # a full disk, a store that does not answer
+        raise RunError(f"{type(error).__name__}: {error}") from error
     except (RuntimeError, MemoryError) as error:
         if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
             raise RunError(f"Out of memory: {str(error).partition(chr(10))[0]}\n{MEMORY_ADVICE}") from error

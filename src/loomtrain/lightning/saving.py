@@ -33,9 +33,13 @@ class Saving(Callback):
             self.saved_step = progress.step
 
     def _save_if_due(self, module: Any) -> None:
-        manager = module.run.config.exp_manager
+        manager, scored_every = module.run.config.exp_manager, module.run.config.trainer.val_check_interval
         interval = manager.checkpoint_callback_params.every_n_train_steps
-        if interval and module.progress.step % interval == 0:
+        due = interval and module.progress.step % interval == 0
+        # Only a checkpoint of a validated step can be ranked. If the interval misses those, each of them is saved.
+        aligned = interval and isinstance(scored_every, int) and interval % scored_every == 0
+        ranked = manager.checkpoint_callback_params.monitor != "step" and not aligned and module.progress.validated
+        if due or ranked:
             self.save(module, manager.async_checkpointing)
 
 

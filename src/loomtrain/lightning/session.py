@@ -40,6 +40,8 @@ def _train(run: Run, stop: Stop, directory: RunDirectory) -> dict[str, Any]:
             "Raise trainer.max_steps, or take the weights alone with model.weight_init_only=true."
         )
 
+    if manager.create_checkpoint_callback:
+        run.mesh.hosts.from_first(shelf.require_writable)
     _introduce(run, directory, progress.step)
     resume.load(run, checkpoint, own)
     restore_callbacks(callbacks, progress.callbacks)
