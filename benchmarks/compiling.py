@@ -29,15 +29,25 @@ def main() -> None:
         run = "smollm2_135m", *data, "data.global_batch_size=1", "trainer.max_steps=4", *NO_OUTPUT
 
         def extra_seconds(cache: str) -> float:
-            first, *steady = (step["step_seconds"] for step in train(folder, *run, f"compiler_cache_url={folder / cache}")[1])
+            first, *steady = (
+                step["step_seconds"] for step in train(folder, *run, f"compiler_cache_url={folder / cache}")[1]
+            )
             return first - statistics.median(steady)
 
         cold = extra_seconds("cold")
         measured("compile", *run, f"compiler_cache_url={folder / 'ahead'}")
         ahead = extra_seconds("ahead")
-        print(f"the first step's extra time: {cold:.1f} s cold, {ahead:.1f} s after compiling ahead: {ahead / cold:.0%}")
-        print("compiling Llama-3-8B for 128 ranks:", measured("compile", "hf_llama3_8B_config", f"compiler_cache_url={folder / '8b'}"))
-        print("planning Llama-3-70B for 1,024 ranks:", measured("plan", "hf_llama3_70B_config", "trainer.num_nodes=32", "--hardware=trn1"))
+        print(
+            f"the first step's extra time: {cold:.1f} s cold, {ahead:.1f} s after compiling ahead: {ahead / cold:.0%}"
+        )
+        print(
+            "compiling Llama-3-8B for 128 ranks:",
+            measured("compile", "hf_llama3_8B_config", f"compiler_cache_url={folder / '8b'}"),
+        )
+        print(
+            "planning Llama-3-70B for 1,024 ranks:",
+            measured("plan", "hf_llama3_70B_config", "trainer.num_nodes=32", "--hardware=trn1"),
+        )
 
 
 if __name__ == "__main__":

@@ -22,15 +22,29 @@ def main() -> None:
     print(f"{machine()}\n\n| run | length | planned, MB | measured, MB | difference |\n|---|---|---|---|---|")
     with scratch() as folder:
         common = "data.val_dir=null", "precision=fp32", "trainer.max_steps=3", "trainer.max_epochs=-1", *NO_OUTPUT
-        tiny = f"data.train_dir={random_tokens(folder, 1, 16)}", "data.seq_length=16", "parallel=single", "model.num_layers=1"
+        tiny = (
+            f"data.train_dir={random_tokens(folder, 1, 16)}",
+            "data.seq_length=16",
+            "parallel=single",
+            "model.num_layers=1",
+        )
         # The same program with next to no model: once it has filled the cache, with the compiler and without.
-        idle = [train(folder, *common, *tiny, f"compile.enabled={on}")[0]["peak_bytes"][0] for on in (True, True, False)]
+        idle = [
+            train(folder, *common, *tiny, f"compile.enabled={on}")[0]["peak_bytes"][0] for on in (True, True, False)
+        ]
         for name, (length, size, count, *words) in RUNS.items():
-            words += [*common, f"data.train_dir={random_tokens(folder, 4 * size * count, length)}", f"data.seq_length={length}"]
+            words += [
+                *common,
+                f"data.train_dir={random_tokens(folder, 4 * size * count, length)}",
+                f"data.seq_length={length}",
+            ]
             words += [f"data.micro_batch_size={size}", f"data.global_batch_size={size * count}"]
             planned = json.loads(subprocess.check_output(loomtrain("plan", *words, "--json")))["peak_bytes"]
             peak = max(train(folder, *words)[0]["peak_bytes"]) - idle[2 if "compile.enabled=false" in words else 1]
-            print(f"| {name} | {length} | {planned / 1e6:,.0f} | {peak / 1e6:,.0f} | {planned / peak - 1:+.0%} |", flush=True)
+            print(
+                f"| {name} | {length} | {planned / 1e6:,.0f} | {peak / 1e6:,.0f} | {planned / peak - 1:+.0%} |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

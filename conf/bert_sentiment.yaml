@@ -10,7 +10,6 @@ trainer:
   check_val_every_n_epoch: 1
   gradient_clip_val: 1.0
 data:
-  label_column: sentiment
   val_fraction: 0.1
   seq_length: 128
   global_batch_size: 256

@@ -194,7 +194,9 @@ def test_the_best_are_kept_and_always_the_newest(zoo, tmp_path, keep, kept):
 
 def test_the_best_validated_step_is_kept_whatever_the_interval(zoo):
     monitor = "exp_manager.checkpoint_callback_params.monitor=val_loss"
-    command(*llama(zoo, "run", monitor, "trainer.check_val_every_n_epoch=1", "trainer.max_steps=12", "model.optim.lr=0.02"))
+    command(
+        *llama(zoo, "run", monitor, "trainer.check_val_every_n_epoch=1", "trainer.max_steps=12", "model.optim.lr=0.02")
+    )
     best = min(metrics("run", "val_loss"), key=lambda line: line["val_loss"])["global_step"]
     assert best < 12 and saved() == ["step-12", f"step-{best}"]
 

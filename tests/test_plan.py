@@ -34,7 +34,7 @@ def test_the_state_of_each_rank_by_hand_and_parameters_by_transformers():
 
 
 def test_a_run_that_does_not_fit_is_given_layouts_that_do():
-    words = "hf_llama_7B_config", PLAIN, "parallel=dp", "--hardware", "a100"
+    words = "hf_llama_7B_config", PLAIN, "parallel=dp", "--hardware", "v6e"
     report = plan(*words)
     assert not report["fits"] and "does NOT fit" in command("plan", *words)
     best = report["layouts"][0]
