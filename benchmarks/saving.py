@@ -4,11 +4,11 @@ import statistics
 
 from common import machine, random_tokens, scratch, train
 
-EVERY, STEPS = 4, 16
+EVERY, STEPS = 8, 32  # a save must have time to end before the next
 
 
 def main() -> None:
-    held = {}
+    held, in_all = {}, {}
     with scratch() as folder:
         # Short examples: the state is as large, and a step's own noise is small beside the save.
         data = f"data.train_dir={random_tokens(folder, STEPS, 64)}", "data.val_dir=null", "data.seq_length=64"
@@ -20,20 +20,18 @@ def main() -> None:
             "exp_manager.export_model=false",
         )
 
-        def seconds_between_saves(*words: str) -> float:
-            """All of the steps from one save to the next, so it counts what a background writer takes from them."""
-            steps = [step["step_seconds"] for step in train(folder, *run, *words)[1]]
-            return statistics.median(sum(steps[first : first + EVERY]) for first in range(EVERY, STEPS, EVERY))
-
-        without = seconds_between_saves("exp_manager.create_checkpoint_callback=false")
         for background in (False, True):
             saves = f"exp_manager.checkpoint_callback_params.every_n_train_steps={EVERY}"
-            held[background] = seconds_between_saves(saves, f"exp_manager.async_checkpointing={background}") - without
-    print(f"{machine()}\n{EVERY} steps without a save: {without:.2f} s")
-    print(
-        f"a plain save adds {held[False]:.2f} s, one in the background {held[True]:.2f} s: "
-        f"{held[True] / held[False]:.0%}"
-    )
+            steps = train(folder, *run, saves, f"exp_manager.async_checkpointing={background}")[1]
+            seconds = [step["step_seconds"] for step in steps]
+            usual = statistics.median(seconds[2:EVERY])  # before the first save
+            # A save's wait is in the next step's time. A background writer also takes cores from the steps after.
+            starts = range(EVERY, STEPS, EVERY)
+            held[background] = statistics.median(seconds[start] - usual for start in starts)
+            in_all[background] = statistics.median(sum(seconds[start : start + EVERY]) - EVERY * usual for start in starts)
+    print(machine())
+    for title, cost in (("training waits for", held), ("with the slower steps after it, a save costs", in_all)):
+        print(f"{title} {cost[False]:.2f} s, or {cost[True]:.2f} s in the background: {cost[True] / cost[False]:.0%}")
 
 
 if __name__ == "__main__":
