@@ -28,7 +28,9 @@ def main() -> None:
             # A save's wait is in the next step's time. A background writer also takes cores from the steps after.
             starts = range(EVERY, STEPS, EVERY)
             held[background] = statistics.median(seconds[start] - usual for start in starts)
-            in_all[background] = statistics.median(sum(seconds[start : start + EVERY]) - EVERY * usual for start in starts)
+            in_all[background] = statistics.median(
+                sum(seconds[start : start + EVERY]) - EVERY * usual for start in starts
+            )
     print(machine())
     for title, cost in (("training waits for", held), ("with the slower steps after it, a save costs", in_all)):
         print(f"{title} {cost[False]:.2f} s, or {cost[True]:.2f} s in the background: {cost[True] / cost[False]:.0%}")

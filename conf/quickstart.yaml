@@ -8,16 +8,16 @@ defaults:
   - _self_
 
 trainer:
-  max_steps: 300
+  max_steps: 500
   gradient_clip_val: 1.0
 data:
   seq_length: 128
-  global_batch_size: 16
+  global_batch_size: 8
   micro_batch_size: auto
   tokenizer:
     vocab_size: 2048
 model:
   optim:
-    lr: 4.0e-3
+    lr: 3.0e-3
     sched:
       warmup_steps: 20

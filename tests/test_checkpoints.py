@@ -3,6 +3,7 @@
 import ast
 import errno
 import json
+import random
 import shutil
 from pathlib import Path
 
@@ -151,6 +152,12 @@ def test_a_damaged_checkpoint_is_passed_over_and_refused_by_name(zoo, name, harm
     assert problem in output and "Resuming after step 4" in output
     assert_as_unbroken(zoo)
     assert list(Path("run/checkpoints").glob("damaged-step-6-*"))
+
+
+def test_a_file_of_several_blocks_is_written_as_it_is(tmp_path):
+    chunks = [random.Random(size).randbytes(size) for size in (5, 9_000_000, 0, 8_388_608, 777)]
+    seal = Folder(str(tmp_path)).write("file", lambda: chunks)
+    assert Path("file").read_bytes() == b"".join(chunks) and seal == Folder(str(tmp_path)).seal("file")
 
 
 def test_a_passing_io_error_is_retried_and_a_lasting_one_is_not_taken_for_damage(zoo, monkeypatch):

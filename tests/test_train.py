@@ -38,7 +38,7 @@ def test_train_sh_from_another_directory_writes_a_model_that_generates():
     steps = metrics(folder)
     assert list(steps[0]) == STEP_KEYS.split() and [line["global_step"] for line in steps] == list(range(1, 31))
     assert steps[-1]["reduced_train_loss"] < 0.85 * steps[0]["reduced_train_loss"]
-    assert steps[1]["tokens_per_second"] == pytest.approx(16 * 128 / steps[1]["step_seconds"])
+    assert steps[1]["tokens_per_second"] == pytest.approx(8 * 128 / steps[1]["step_seconds"])
     expected = {"status": "finished", "device": "cpu", "precision": "fp32", "graphs_compiled": 0} | steps[-1]
     assert expected.items() <= summary(folder).items() and len(summary(folder)["peak_bytes"]) == 2
     events = EventAccumulator(str(folder / "tensorboard")).Reload().Scalars("reduced_train_loss")

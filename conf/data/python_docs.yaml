@@ -1,4 +1,4 @@
 # @package _global_
-# The language reference that ships with Python, for help().
+# The start of the language reference that ships with Python, for help().
 data:
   train_dir: builtin:python_docs

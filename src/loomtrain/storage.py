@@ -13,7 +13,7 @@ import fsspec
 import xxhash
 
 from loomtrain.errors import UserError
-from loomtrain.files import sync
+from loomtrain.files import direct_writer, sync
 
 T = TypeVar("T")
 Seal = dict[str, Any]  # a file's size and checksum
@@ -89,11 +89,10 @@ class Folder:
             if self.is_local:
                 Path(self.url).mkdir(parents=True, exist_ok=True)
             with system.open(path, "wb") as file:
-                seal = _seal(chunks(), file.write)
-                if self.is_local:
-                    file.flush()
-                    os.fsync(file.fileno())
-            return seal
+                if not self.is_local:
+                    return _seal(chunks(), file.write)
+                with direct_writer(file.fileno()) as put:
+                    return _seal(chunks(), put)
 
         return self._try(name, write)
 

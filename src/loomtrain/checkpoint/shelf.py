@@ -5,6 +5,7 @@ import math
 import re
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 from loomtrain import console
 from loomtrain.checkpoint.manifest import MANIFEST, damage
@@ -44,6 +45,7 @@ class Shelf:
         self.root, self.keep, self.group = root, keep, group
         self._background = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
+        self._room: dict[Any, Any] = {}
 
     def newest(self, set_aside: bool = True) -> Checkpoint | None:
         """The newest that is intact. Damaged ones after it are set aside, since their steps will be saved again."""
@@ -74,7 +76,7 @@ class Shelf:
     def save(self, step: int, snapshot: Snapshot, in_background: bool) -> None:
         self.wait()
         if in_background:
-            self._saving = self._background.submit(self._save, step, snapshot.detached())
+            self._saving = self._background.submit(self._save, step, snapshot.detached(self._room))
         else:
             self._save(step, snapshot)
 

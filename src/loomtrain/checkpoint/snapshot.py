@@ -26,9 +26,14 @@ class Snapshot:
     state: dict[str, Any]
     files: dict[str, bytes]
 
-    def detached(self) -> "Snapshot":
-        """A copy that training can no longer change."""
-        return replace(self, pieces=[replace(each, tensor=each.tensor.to("cpu", copy=True)) for each in self.pieces])
+    def detached(self, room: dict[Any, torch.Tensor]) -> "Snapshot":
+        """A copy that training can no longer change. `room` is kept between saves: new memory is ten times slower."""
+        copies = []
+        for piece in self.pieces:
+            if (key := (piece.name, str(piece.box))) not in room:
+                room[key] = torch.empty_like(piece.tensor, device="cpu")
+            copies.append(replace(piece, tensor=room[key].copy_(piece.tensor)))
+        return replace(self, pieces=copies)
 
     def write(self, folder: Folder, group: Group) -> None:
         seals = save_tensors(self.pieces, folder, group)

@@ -123,7 +123,8 @@ def _builtin(location: str) -> Path:
         raise UserError(f"{location} is not built in. Use builtin:python_docs.")
     from pydoc_data.topics import topics
 
-    text = "\n".join(dict.fromkeys(topics.values()))
+    # Few enough for a small model to learn much of them in a minute.
+    text = "\n".join("\n".join(dict.fromkeys(topics.values())).split("\n")[:4000])
 
     def write(folder: Path) -> None:
         (folder / "python_docs.txt").write_text(text, encoding="utf-8")
