@@ -10,6 +10,7 @@ import torch
 from oracle import assert_identical, assert_rounding
 from processes import Process, command, metrics, on_ranks
 from single import examples_of, run_of
+from whole import joined
 from zoo import load, write_rows
 
 from loomtrain import cli
@@ -28,20 +29,6 @@ LAYOUTS = {
     "pp2_interleaved": ["parallel=pp2_interleaved", "data.micro_batch_size=4"],
     "dp2_tp2_pp2": ["parallel=dp2_tp2_pp2", "data.micro_batch_size=1"],  # some micro-batches have no target
 }
-
-
-def joined(run, pieces):
-    """Whole tensors, of which every element was given exactly once."""
-    whole = {}
-    for of_rank in run.mesh.hosts.collect(
-        [(each.name, each.shape, each.box, each.tensor.numpy().copy()) for each in pieces]
-    ):
-        for name, shape, box, values in of_rank:
-            tensor = whole.setdefault(name, torch.full(shape, math.nan))
-            assert tensor[box].isnan().all()
-            tensor[box] = torch.from_numpy(values)
-    assert not any(tensor.isnan().any() for tensor in whole.values())
-    return whole
 
 
 def assert_copies_are_current(run, masters):

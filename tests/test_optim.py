@@ -1,8 +1,11 @@
 import math
 
+import oracle
 import pytest
 import torch
+from processes import command
 from single import run_of
+from zoo import load
 
 from loomtrain.config.schema import Optim, Sched
 from loomtrain.optim.optimizers import LegacyAdamW
@@ -48,3 +51,16 @@ def test_small_updates_add_up_in_the_master_weights(zoo):
     assert {(each.dtype, each.max().item()) for each in run.stepper.model.parameters()} == {
         (torch.bfloat16, 0.98828125)
     }
+
+
+@pytest.mark.parametrize("name", ["Adam", "Adamax", "Adadelta", "Adagrad", "RMSprop", "Rprop"])
+def test_torchs_other_optimizers_train_and_resume_under_zero_1(zoo, name):
+    eps = {} if name == "Rprop" else {"eps": 1e-5}
+    settings = "train", zoo.config("llama"), f"model.optim.name={name.lower()}", "exp_manager.explicit_log_dir=run"
+    command(*settings, "parallel=dp2", "model.optim.weight_decay=0", "trainer.max_steps=1")
+    command(*settings, "model.optim.weight_decay=0", "trainer.max_steps=2")
+    model, rows = load("llama", zoo.folder("llama")), zoo.rows("llama")
+    oracle.train(
+        model, [rows[:12], rows[12:24]], lambda groups: getattr(torch.optim, name)(groups, lr=1e-3, **eps), 1.0
+    )
+    oracle.assert_rounding(load("llama", "run/model").state_dict(), model.state_dict())

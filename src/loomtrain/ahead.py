@@ -13,6 +13,7 @@ from loomtrain import torch_private
 from loomtrain.compilation.blocks import Half, cache_for, wrap_halves
 from loomtrain.compilation.cache import GraphCache
 from loomtrain.config import Config
+from loomtrain.config.derive import has_validation
 from loomtrain.devices import Device
 from loomtrain.errors import RunError
 from loomtrain.layout import Layout
@@ -108,7 +109,7 @@ def _cache(run: Run) -> GraphCache:
 
 def _calls(run: Run, lengths: list[int]) -> Iterator[tuple[Piece, Callable[..., Any], tuple[Tensor, ...]]]:
     """What this rank's blocks are called with, for micro-batches of those lengths."""
-    model, data, seen = run.stepper.model, run.config.data, []
+    model, seen = run.stepper.model, []
 
     def note(half: Half, plain: Callable[..., Any], *inputs: Tensor) -> Any:
         seen.append((Piece(half, model.training), plain, inputs))
@@ -116,7 +117,7 @@ def _calls(run: Run, lengths: list[int]) -> Iterator[tuple[Piece, Callable[..., 
 
     wrap_halves(model, run.shape, note)
     layers = sorted(map(int, model.blocks))
-    validates = (data.val_dir or data.val_fraction) and run.config.trainer.limit_val_batches
+    validates = has_validation(run.config) or run.config.model_alignment_strategy.dpo  # for its reference
     for training in (True, False) if validates else (True,):
         model.train(training)
         for length in lengths:

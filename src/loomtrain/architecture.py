@@ -40,9 +40,16 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "roberta": _BERT | {"vocab_size": 50265, "pad_token_id": 1},
     "xlm-roberta": _BERT | {"pad_token_id": 1},
 }
-DROPOUT_KEYS = ("attention_dropout", "attention_probs_dropout_prob", "hidden_dropout_prob", "classifier_dropout")
+DROPOUT_KEYS = (
+    "attention_dropout",
+    "attention_probs_dropout_prob",
+    "hidden_dropout_prob",
+    "classifier_dropout",
+    "ffn_dropout",
+)
 ACTIVATIONS = ("silu", "swish", "gelu", "gelu_new", "gelu_pytorch_tanh", "relu")
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+_FEATURES = {"mixtral": " (mixture of experts)", "mistral": " (sliding-window attention)", "gpt2": " (GPT)"}
 _ROPE_KEYS = {
     "default": (),
     "linear": ("factor",),
@@ -68,8 +75,10 @@ class Architecture:
     mlp_bias: bool
     attention_dropout: float
     hidden_dropout: float
+    ffn_dropout: float
     classifier_dropout: float
     init_std: float
+    scaled_init: bool  # projections back into the residual stream start smaller, as in Megatron
     pad_id: int | None
     token_types: int
     rope_theta: float
@@ -107,7 +116,10 @@ class Architecture:
 def from_hugging_face(config: dict[str, Any], overrides: dict[str, Any] | None = None) -> Architecture:
     family = config.get("model_type")
     if family not in DEFAULTS:
-        raise UserError(f"The model's type is {family}, which loomtrain cannot train. Use {', '.join(DEFAULTS)}.")
+        raise UserError(
+            f"The model's type is {family}{_FEATURES.get(str(family), '')}, which loomtrain cannot train. Use "
+            f"{', '.join(DEFAULTS)}."
+        )
     hf = DEFAULTS[family] | _one_rope_spelling(config) | (overrides or {})
     _check(hf)
     heads, hidden_dropout = hf["num_attention_heads"], hf.get("hidden_dropout_prob", 0.0)
@@ -131,6 +143,8 @@ def from_hugging_face(config: dict[str, Any], overrides: dict[str, Any] | None =
         attention_dropout=hf["attention_dropout" if family == "llama" else "attention_probs_dropout_prob"],
         hidden_dropout=hidden_dropout,
         classifier_dropout=hidden_dropout if hf.get("classifier_dropout") is None else hf["classifier_dropout"],
+        ffn_dropout=hf.get("ffn_dropout", 0.0),
+        scaled_init=hf.get("scaled_init", False),
         init_std=hf.get("initializer_range", 0.02),
         pad_id=None if pad_id is None else pad_id % hf["vocab_size"],
         token_types=hf.get("type_vocab_size", 0),

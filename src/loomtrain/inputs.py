@@ -1,17 +1,19 @@
 """Downloading, tokenizing and checking: all that must be done before the ranks meet, or one would wait on another."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from loomtrain import models, streams, tasks
+from loomtrain.checkpoint.imported import Position, converted, is_nxdt, position_of
 from loomtrain.checkpoint.pretrained import Pretrained, match
 from loomtrain.config import Config
-from loomtrain.config.derive import architecture_of, tokenizer_source_of
+from loomtrain.config.derive import architecture_of, has_validation, tokenizer_source_of
 from loomtrain.data.delimited import Dialect
 from loomtrain.data.encode import documents
 from loomtrain.data.order import Shuffle
 from loomtrain.data.source import Source
 from loomtrain.data.store import Rows, Subset
-from loomtrain.data.tokenizer import Tokenizer, load_tokenizer, train_tokenizer
+from loomtrain.data.tokenizer import Tokenizer, load_bpe, load_tokenizer, train_tokenizer, with_chat_template
 from loomtrain.errors import UserError
 from loomtrain.tasks import Task
 
@@ -24,24 +26,32 @@ class Inputs:
     train: Rows | None
     validation: Rows | None
     pretrained: Pretrained | None
+    position: Position | None = None  # set where the checkpoint to start from is NxDT's, and so is in `pretrained`
 
 
 def gather_inputs(config: Config) -> Inputs:
-    architecture = architecture_of(config)
-    task = tasks.create(config, architecture, tokenizer_of(config))
-    train = task.read(source_of(config, "train")) if config.data.train_dir else None
+    data, tokenizer = config.data, tokenizer_of(config)
+    task = tasks.create(config, architecture_of(config, tokenizer.facts["size"] if tokenizer else None), tokenizer)
+    train = task.read(source_of(config, "train")) if data.train_dir or data.data_prefix else None
     validation = None
-    if config.data.val_dir:
-        validation = task.read(source_of(config, "validation")) if config.trainer.limit_val_batches else None
-    elif config.data.val_fraction and train:
+    if data.val_dir or data.data_prefix:
+        validation = task.read(source_of(config, "validation")) if has_validation(config) else None
+    elif data.val_fraction and train:
         train, validation = _hold_out(train, config)
+    if task.lora:
+        models.create(task.architecture, task.classifies, lora=task.lora)  # refuses targets that it lacks
 
-    pretrained = None
-    if config.model.pretrained:
-        model = models.create(task.architecture, task.classifies)
-        pretrained = match(config.model.pretrained, model, task.keeps_head)
+    source, named, position, pretrained = config.model.pretrained, config.exp_manager.resume_from_checkpoint, None, None
+    if named and is_nxdt(named):
+        source = named
+        position = Position(0, 0) if config.model.weight_init_only else position_of(named, data.global_batch_size)
+    if source:
+        folder = (
+            str(converted(source, architecture_of(config, task.architecture.vocab_size))) if is_nxdt(source) else source
+        )
+        pretrained = match(folder, models.create(task.architecture, task.classifies), task.keeps_head)
         task.notices += filter(None, [pretrained.notice])
-    return Inputs(task, train, validation, pretrained)
+    return Inputs(task, train, validation, pretrained, position)
 
 
 def source_of(config: Config, split: str) -> Source:
@@ -53,7 +63,14 @@ def source_of(config: Config, split: str) -> Source:
 
 
 def tokenizer_of(config: Config) -> Tokenizer | None:
+    tokenizer, template = _plain_tokenizer(config), config.data.chat_template
+    return with_chat_template(tokenizer, template) if tokenizer and template else tokenizer
+
+
+def _plain_tokenizer(config: Config) -> Tokenizer | None:
     settings, name = config.data.tokenizer, tokenizer_source_of(config)
+    if settings.vocab_file and settings.merge_file:
+        return load_bpe(Path(settings.vocab_file), Path(settings.merge_file))
     if name and (tokenizer := load_tokenizer(name)):
         return tokenizer
     if settings.type:

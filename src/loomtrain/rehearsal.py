@@ -1,13 +1,13 @@
 """A run with no cluster, weights or data: built by the same code, on fake tensors and unconnected groups."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
 
-from loomtrain import tasks, torch_private
+from loomtrain import console, tasks, torch_private
 from loomtrain.config import Config
 from loomtrain.config.check import data_problems
 from loomtrain.config.derive import architecture_of
@@ -39,8 +39,14 @@ class _UnconnectedMesh(Mesh):
 
 def task_of(config: Config) -> Task:
     """Data that is here is read only where it decides shapes: for its classes, or for the lengths of its rows."""
-    task, data = tasks.create(config, architecture_of(config), None), config.data
+    data, size = config.data, None
     here = not any(data_problems(config)) and not (data.train_dir or "").startswith("hub:")
+    if config.model.make_vocab_size_divisible_by and not config.model.vocab_size:
+        with suppress(UserError):
+            size = (tokenizer := tokenizer_of(config)) and tokenizer.facts["size"]
+        if not size:
+            console.say("The tokenizer is not here, so a vocabulary of 32,000 is assumed. model.vocab_size sets it.")
+    task = tasks.create(config, architecture_of(config, size or None), None)
     if isinstance(task, Classification):
         if count := config.model.num_labels or len(task.architecture.labels):
             task.use_classes(numbered(count))
@@ -49,7 +55,7 @@ def task_of(config: Config) -> Task:
             task.read(source_of(config, "train"))
         else:
             raise UserError("The number of classes is not known without the data. Set model.num_labels.")
-    elif here:
+    elif here and data.train_dir and task.full_length:
         validates = data.val_dir and config.trainer.limit_val_batches and not data.val_dir.startswith("hub:")
         for source in (source_of(config, split) for split in ["train"] + ["validation"] * bool(validates)):
             if source.first().column("input_ids"):
@@ -74,4 +80,5 @@ def stand_in_batch(run: Run, tokens: int, targets: int | None = None) -> MicroBa
         targets = -(-tokens // longest) if task.classifies else round(share * tokens)
     labels = np.where(np.arange(tokens) < targets, 0, IGNORE)
     parts = np.split(labels, range(longest, tokens, longest))
+    parts += [parts[0][:1]] * (len(parts) % task.sequences_in_example)
     return collate([Sequence(np.zeros_like(part), part) for part in parts], run.shape, run.mesh.device.place)

@@ -72,7 +72,7 @@ class Run:
         if pretrained and piece.name in pretrained.found:
             pretrained.read(piece)
         else:
-            draw(piece, self.config.seed, self.inputs.task.architecture.init_std)
+            draw(piece, self.config.seed, self.inputs.task.architecture)
 
     def set_learning_rate(self, step: int) -> float:
         rate = learning_rate(self.config.model.optim, step, self.total_steps, self.inputs.task.architecture.hidden_size)
@@ -81,16 +81,16 @@ class Run:
         return rate
 
     def training_batch(self, step: int) -> list[MicroBatch]:
-        return self._micro_batches(self.inputs.train, self.order.rows(step), (self.config.seed, self.order.epoch(step)))
+        return self.micro_batches(self.inputs.train, self.order.rows(step), (self.config.seed, self.order.epoch(step)))
 
     def validation_rows(self, index: int) -> range:
         size = self.config.data.global_batch_size
         return range(len(self.inputs.validation or ()))[index * size : (index + 1) * size]
 
     def validation_batch(self, index: int) -> list[MicroBatch]:
-        return self._micro_batches(self.inputs.validation, list(self.validation_rows(index)), ("validation",))
+        return self.micro_batches(self.inputs.validation, list(self.validation_rows(index)), ("validation",))
 
-    def _micro_batches(self, rows: Rows | None, indices: list[int], key: tuple[int | str, ...]) -> list[MicroBatch]:
+    def micro_batches(self, rows: Rows | None, indices: list[int], key: tuple[int | str, ...]) -> list[MicroBatch]:
         """This rank's share of a global batch. A short batch may leave it none."""
         assert rows is not None
         mine = [indices[place] for place in share(len(indices), self.mesh.data.index, self.mesh.data.size)]
@@ -111,7 +111,8 @@ def build(config: Config, inputs: Inputs, mesh: Mesh) -> Run:
     mixed = device.computes_bf16() if config.precision.type == "auto" else config.precision.type != "fp32"
     dtype = torch.bfloat16 if mixed else torch.float32
 
-    model = models.create(architecture, task.classifies, SequenceSeam(mesh) if layout.tp > 1 else None)
+    seam = SequenceSeam(mesh, config.precision.parallel_layers_reduce_dtype == "fp32") if layout.tp > 1 else None
+    model = models.create(architecture, task.classifies, seam, task.lora)
     parameters = sum(parameter.numel() for parameter in model.parameters())
     if granularity := settings.activations_checkpoint_granularity:
         model.recompute(
@@ -129,7 +130,9 @@ def build(config: Config, inputs: Inputs, mesh: Mesh) -> Run:
     buckets = Buckets(shards, decays, mesh, dtype, config.distributed_strategy.zero1)
 
     size = micro_batch_size_of(config, architecture, layout)
-    shape = Shape(task.seq_length, size * task.seq_length, layout.tp, task.full_length, task.narrow)
+    shape = Shape(
+        task.seq_length, size * task.sequences_in_example * task.seq_length, layout.tp, task.full_length, task.narrow
+    )
     if config.compile.enabled:
         wrap_halves(model, shape, Compiler(config, cache_for(config, model, shape, mesh, dtype), mesh))
 

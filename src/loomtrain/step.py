@@ -25,6 +25,7 @@ class Outcome:
     gradient_norm: float
     tokens: int
     stop: bool  # some rank was asked to
+    sums: tuple[float, ...] = ()  # the task's, as far as training needs them
 
     @property
     def finite(self) -> bool:
@@ -49,18 +50,20 @@ class Stepper:
             sums = self._passes(batches, step)
         self.buckets.reduce()
 
-        tokens = sum(batch.real_tokens for batch in batches) * self._reports
+        tokens = sum(batch.real_tokens for batch in batches) * self.reports
         squares = sum(bucket.squares(bucket.gradients[bucket.owned]) for bucket in self.buckets.trainable)
-        shared = torch.cat([sums[:2], sums.new_zeros(1) + squares, sums.new_tensor([tokens, stop()])])
-        loss, count, squared, tokens, stopping = self.mesh.world.sum_(shared).tolist()
+        shared = torch.cat(
+            [sums[: self.task.training_sums], sums.new_zeros(1) + squares, sums.new_tensor([tokens, stop()])]
+        )
+        *totals, squared, tokens, stopping = self.mesh.world.sum_(shared).tolist()
 
         # The loss was summed, so dividing once here gives each target the same weight however the batch was cut.
-        count = max(count, 1)
+        count = max(totals[1], 1)
         norm = math.sqrt(squared) / count
         scale = min(1, self.clip / (norm + 1e-6)) if self.clip else 1
         for bucket in self.buckets.trainable:
             bucket.gradients[bucket.owned].mul_(scale / count)
-        return Outcome(loss / count, norm, round(tokens), stopping > 0)
+        return Outcome(totals[0] / count, norm, round(tokens), stopping > 0, tuple(totals))
 
     def update(self, outcome: Outcome, optimizer_step: Callable[[], Any]) -> None:
         """After a non-finite outcome the optimizer is given no gradients, and so changes nothing."""
@@ -87,7 +90,7 @@ class Stepper:
         return torch.empty(tokens, width, dtype=self.dtype, device=self.mesh.device.place)
 
     @property
-    def _reports(self) -> bool:
+    def reports(self) -> bool:
         """Of the ranks that work on the same examples, one adds them to the totals."""
         return self.mesh.tensor.index == 0 and self.mesh.pipeline.index == self.mesh.layout.pp - 1
 
@@ -105,7 +108,7 @@ class Stepper:
             if stage < len(self.stages) - 1:
                 return result
             result = self.task.loss(result, batch)
-            if self._reports:
+            if self.reports:
                 sums.add_(result.detach())
             return result[0]
 

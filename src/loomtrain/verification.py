@@ -12,6 +12,7 @@ from loomtrain.config.schema import Compile
 from loomtrain.layout import Layout
 from loomtrain.parallel.mesh import Mesh
 from loomtrain.parallel.shards import Piece
+from loomtrain.reference import provide_reference
 from loomtrain.run import Run, build
 from loomtrain.step import Outcome
 from loomtrain.stop import Stop
@@ -55,6 +56,7 @@ def gradient_pieces(run: Run) -> list[Piece]:
 
 def trace(run: Run, root: Folder, steps: int) -> list[Outcome]:
     """Train, and save each step's weights and the gradients that were found for them."""
+    provide_reference(run, None, lambda: run.read_first_weights)
     run.stepper.buckets.fill(run.read_first_weights)
     outcomes = []
     for step in range(steps):
@@ -72,7 +74,9 @@ def _compare(alone: Run, root: Folder, outcomes: list[Outcome]) -> tuple[list[Di
     buckets.fill(alone.read_first_weights)
     first = TensorReader(root / "0")
     unequal = [
-        piece.name for piece in weight_pieces(buckets) if not torch.equal(piece.tensor.cpu(), first.whole(piece.name))
+        piece.name
+        for piece in weight_pieces(buckets)
+        if not torch.equal(piece.tensor.float().cpu(), first.whole(piece.name))
     ]
     differences = []
     for step, theirs in enumerate(outcomes):

@@ -1,72 +1,83 @@
-"""A checkpoint to a Hugging Face folder, in one process and a tensor at a time."""
+"""A checkpoint to a Hugging Face folder, and its LoRA adapter to PEFT's form, in one process."""
 
-import json
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-import torch
+from torch import Tensor
 
 from loomtrain import models
 from loomtrain.architecture import from_hugging_face
+from loomtrain.checkpoint.folder import SHARD_BYTES, Pending, write_json, write_model, write_safetensors
 from loomtrain.checkpoint.snapshot import WEIGHTS, Checkpoint
-from loomtrain.checkpoint.tensors import raw_bytes
 from loomtrain.files import whole_folder
-
-_SHARD_BYTES = 5 * 10**9
-_DTYPES = {"float32": (torch.float32, "F32"), "bfloat16": (torch.bfloat16, "BF16")}
+from loomtrain.models.lora import Lora
 
 
-def export(checkpoint: Checkpoint, out: Path, dtype: str | None = None, shard_bytes: int = _SHARD_BYTES) -> None:
-    """`dtype` defaults to the one that the run computed in."""
-    described = checkpoint.state["model"]
-    dtype = dtype or described["dtype"]
-    model = models.create(from_hugging_face(described["config"]), described["classifies"])
-    shards: list[dict[str, str]] = [{}]  # Hugging Face's names to ours
-    filled = total = 0
-    for name, parameter in model.named_parameters():
-        size = parameter.numel() * _DTYPES[dtype][0].itemsize
-        if filled and filled + size > shard_bytes:
-            shards.append({})
-            filled = 0
-        shards[-1] |= dict.fromkeys(model.hugging_face_names(name), WEIGHTS + name)
-        filled, total = filled + size, total + size
+def export(checkpoint: Checkpoint, out: Path, dtype: str | None = None, shard_bytes: int = SHARD_BYTES) -> None:
+    """With any adapter merged in. `dtype` defaults to the one that the run computed in."""
+    lora, adapted = _lora(checkpoint), _model(checkpoint, _lora(checkpoint))
+    read = partial(_read, checkpoint, _stored_names(adapted))
 
-    files = [f"model-{number:05}-of-{len(shards):05}.safetensors" for number in range(1, len(shards) + 1)]
+    def merged(name: str) -> Tensor:
+        module, _, leaf = name.rpartition(".")
+        if lora and leaf == "weight" and f"{WEIGHTS}{module}.lora_b" in checkpoint.tensors.index:
+            return read(name).addmm_(read(f"{module}.lora_b"), read(f"{module}.lora_a"), alpha=lora.alpha / lora.rank)
+        return read(name)
+
     with whole_folder(out) as folder:
-        for file, shard in zip(files, shards, strict=True):
-            _write_safetensors(folder / (file if len(shards) > 1 else "model.safetensors"), shard, checkpoint, dtype)
-        if len(shards) > 1:
-            places = {name: file for file, shard in zip(files, shards, strict=True) for name in shard}
-            _write_json(
-                folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": places}
-            )
-        _write_json(folder / "config.json", _config(model, dtype))
+        write_model(folder, _model(checkpoint, None), merged, dtype or checkpoint.state["model"]["dtype"], shard_bytes)
         for name, content in checkpoint.tokenizer_files().items():
             (folder / name).write_bytes(content)
 
 
-def _config(model: models.Model, dtype: str) -> dict[str, Any]:
-    stale = ("torch_dtype", "transformers_version", "_name_or_path", "problem_type", "num_labels")
-    config = {key: value for key, value in model.architecture.hf.items() if key not in stale}
-    return config | {"architectures": [model.hugging_face_class()], "dtype": dtype}
+def export_adapter(checkpoint: Checkpoint, out: Path) -> None:
+    """If it has one."""
+    if not (lora := _lora(checkpoint)):
+        return
+    model = _model(checkpoint, lora)
+    stored, tensors, targets = _stored_names(model), {}, []
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        module, _, leaf = model.hugging_face_names(name)[0].rpartition(".")
+        if leaf == "lora_b":
+            targets.append(module)
+        if f"{name.rpartition('.')[0]}.lora_b" in stored:
+            leaf = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight"}.get(leaf, f"base_layer.{leaf}")
+        if parameter.requires_grad:
+            tensors[f"base_model.model.{module}.{leaf}"] = Pending(
+                parameter.shape, partial(_read, checkpoint, stored, name)
+            )
+    heads = {"llama": ["score"], "bert": ["pooler", "classifier"]}.get(model.architecture.family, ["classifier"])
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "SEQ_CLS" if model.classifies else "CAUSAL_LM" if model.architecture.causal else None,
+        "base_model_name_or_path": checkpoint.state["trains"].get("model.pretrained"),
+        "r": lora.rank,
+        "lora_alpha": lora.alpha,
+        "lora_dropout": lora.dropout,
+        "bias": lora.bias,
+        "target_modules": targets,
+        "modules_to_save": heads if model.classifies else None,
+    }
+    with whole_folder(out) as folder:
+        write_safetensors(folder / "adapter_model.safetensors", tensors, "float32")
+        write_json(folder / "adapter_config.json", settings)
 
 
-def _write_json(path: Path, content: Any) -> None:
-    path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
+def _lora(checkpoint: Checkpoint) -> Lora | None:
+    settings = checkpoint.state["model"].get("lora")
+    return Lora(**settings) if settings else None
 
 
-def _write_safetensors(path: Path, names: dict[str, str], checkpoint: Checkpoint, dtype: str) -> None:
-    """The library's writer wants all of a file's tensors in memory at once."""
-    kind, code = _DTYPES[dtype]
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for theirs, ours in names.items():
-        shape = checkpoint.tensors.shape(ours)
-        start, end = end, end + torch.Size(shape).numel() * kind.itemsize
-        header[theirs] = {"dtype": code, "shape": shape, "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for ours in names.values():
-            file.write(raw_bytes(checkpoint.tensors.whole(ours).to(kind)))
+def _model(checkpoint: Checkpoint, lora: Lora | None) -> models.Model:
+    described = checkpoint.state["model"]
+    return models.create(from_hugging_face(described["config"]), described["classifies"], lora=lora)
+
+
+def _stored_names(model: models.Model) -> dict[str, str]:
+    """A parameter that several modules share is stored under the first's name."""
+    first = {id(parameter): name for name, parameter in model.named_parameters()}
+    return {name: first[id(parameter)] for name, parameter in model.named_parameters(remove_duplicate=False)}
+
+
+def _read(checkpoint: Checkpoint, stored: dict[str, str], name: str) -> Tensor:
+    return checkpoint.tensors.whole(WEIGHTS + stored[name])

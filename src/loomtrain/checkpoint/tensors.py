@@ -27,7 +27,7 @@ _READ_AT_ONCE = 1 << 22  # elements
 
 
 def save_tensors(pieces: list[Piece], folder: Folder, group: Group) -> dict[str, Seal]:
-    """Every rank writes its fp32 pieces. The first rank gets the seals of all files; any rank's error reaches all."""
+    """Every rank writes its pieces, as fp32. The first gets the seals of all files; any rank's error reaches all."""
     writer = _Writer(folder, group.index)
     try:
         dcp.save(
@@ -89,11 +89,13 @@ class _Writer(dcp.StorageWriter):
 
     def write_data(self, plan: dcp.SavePlan, planner: Any) -> torch.futures.Future[list[WriteResult]]:
         tensors = [planner.resolve_data(item) for item in plan.items]
-        seal = self.folder.write(self.file, lambda: (raw_bytes(tensor) for tensor in tensors)) if tensors else None
+        seal = (
+            self.folder.write(self.file, lambda: (raw_bytes(tensor.float()) for tensor in tensors)) if tensors else None
+        )
         results, start = [], 0
         for item, tensor in zip(plan.items, tensors, strict=True):
-            results.append(WriteResult(item.index, tensor.nbytes, (self.file, start, seal)))
-            start += tensor.nbytes
+            results.append(WriteResult(item.index, 4 * tensor.numel(), (self.file, start, seal)))
+            start += 4 * tensor.numel()
         done: torch.futures.Future[list[WriteResult]] = torch.futures.Future()
         done.set_result(results)
         return done

@@ -4,6 +4,7 @@ from loomtrain import console
 from loomtrain.commands.arguments import add_config, config_from
 from loomtrain.config import Config
 from loomtrain.config.check import data_problems
+from loomtrain.config.derive import has_validation
 from loomtrain.errors import INTERRUPTED
 from loomtrain.launch import launch, problems_here
 
@@ -22,7 +23,7 @@ def main(arguments: Namespace) -> int:
 
 def _problems(config: Config) -> list[str]:
     problems = [*problems_here(config), *data_problems(config, "val_dir")]
-    if not (config.data.val_dir or config.data.val_fraction) and config.data.train_dir:
+    if not problems and config.trainer.limit_val_batches and not has_validation(config):
         problems.append(
             "data.val_dir is not set, so there is nothing to score. Name a file, a folder or hub:NAME:SPLIT."
         )

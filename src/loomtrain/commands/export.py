@@ -1,32 +1,72 @@
+import shutil
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from loomtrain import console
+from loomtrain.architecture import from_hugging_face
+from loomtrain.config import load_config
+from loomtrain.config.derive import architecture_of
 from loomtrain.errors import RunError, UserError
+from loomtrain.files import whole_folder
+from loomtrain.hub import read_json
 
 HELP = "Turn a checkpoint into a Hugging Face folder, in one process."
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("source", help="a checkpoint; or a run or a folder of checkpoints, for its newest")
+    parser.add_argument(
+        "source", help="a checkpoint, ours or NxDT's; or a run or a folder of checkpoints, for its newest"
+    )
     parser.add_argument("out", type=Path, help="a folder that is new or empty")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: what the run computed in")
+    parser.add_argument("--config", help="for an NxDT checkpoint: the model's config.json, or the run's YAML file")
 
 
 def main(arguments: Namespace) -> int:
     out = require_new(arguments.out)
     console.quiet_libraries()
-    from loomtrain.checkpoint.export import export
+    from loomtrain.checkpoint.imported import is_nxdt
+
+    source = arguments.source if "://" in arguments.source else str(Path(arguments.source).resolve())
+    try:
+        exported = _nxdt(Path(source), out, arguments) if is_nxdt(source) else _ours(source, out, arguments)
+    except OSError as error:
+        raise RunError(f"The export failed: {error}") from error
+    console.say(f"Exported {exported} to {out}")
+    return 0
+
+
+def _ours(source: str, out: Path, arguments: Namespace) -> object:
+    from loomtrain.checkpoint.export import export, export_adapter
     from loomtrain.checkpoint.shelf import open_checkpoint
     from loomtrain.parallel.mesh import Group
 
-    try:
-        checkpoint = open_checkpoint(arguments.source, Group([0], 0))
-        export(checkpoint, out, arguments.dtype)
-    except OSError as error:
-        raise RunError(f"The export failed: {error}") from error
-    console.say(f"Exported {checkpoint.folder} to {out}")
-    return 0
+    checkpoint = open_checkpoint(source, Group([0], 0))
+    export(checkpoint, out, arguments.dtype)
+    export_adapter(checkpoint, out / "adapter")
+    return checkpoint.folder
+
+
+def _nxdt(source: Path, out: Path, arguments: Namespace) -> object:
+    from loomtrain.checkpoint.nxdt import convert
+    from loomtrain.checkpoint.nxdt_files import NxdtFiles
+    from loomtrain.inputs import tokenizer_of
+
+    described = Path(arguments.config or source / "config.json")
+    if not described.is_file():
+        raise UserError(f"{source} does not describe its model. Add --config with a config.json or the run's YAML.")
+    if described.suffix == ".json":
+        architecture, tokenizer = from_hugging_face(read_json(described)), None
+    else:
+        tokenizer = tokenizer_of(config := load_config(described))
+        architecture = architecture_of(config, tokenizer.facts["size"] if tokenizer else None)
+    with whole_folder(out) as folder:
+        written = convert(NxdtFiles(source), architecture, folder, arguments.dtype or "float32")
+        for path in tokenizer.files if tokenizer else ():
+            shutil.copyfile(path, folder / path.name)
+    if written.kv_heads != architecture.kv_heads:
+        console.say(f"The copies of its key/value heads differ, so all {written.kv_heads} are kept as heads.")
+    return source
 
 
 def require_new(out: Path) -> Path:

@@ -52,8 +52,10 @@ def main(arguments: Namespace) -> int:
         estimate(config, task, layout_of(config, ranks), tracer),
         fitting_layouts(config, task, ranks, hardware, tracer),
     )
-    parameters = sum(each.numel() for each in models.create(task.architecture, task.classifies).parameters())
-    flops = task.flops(examples * task.seq_length, examples)
+    parameters = sum(
+        each.numel() for each in models.create(task.architecture, task.classifies, lora=task.lora).parameters()
+    )
+    flops = task.flops(examples * task.sequences_in_example * task.seq_length, examples)
     if arguments.json:
         report = {"parameters": parameters, "peak_bytes": own.peak, "fits": own.peak <= hardware.memory}
         report |= {"device_bytes": hardware.memory, "flops_per_step": round(flops)}

@@ -5,6 +5,7 @@ from loomtrain import console
 from loomtrain.commands.arguments import add_config, config_from
 from loomtrain.commands.export import require_new
 from loomtrain.config.check import data_problems, problems_of
+from loomtrain.errors import UserError
 
 HELP = "Tokenize the training data into a save_to_disk folder. Optional: `train` takes raw text too."
 
@@ -23,7 +24,10 @@ def main(arguments: Namespace) -> int:
     from loomtrain.data.dataset import save_dataset
     from loomtrain.inputs import source_of, tokenizer_of
 
-    task = tasks.create(config, architecture_of(config), tokenizer_of(config))
+    tokenizer = tokenizer_of(config)
+    task = tasks.create(config, architecture_of(config, tokenizer.facts["size"] if tokenizer else None), tokenizer)
+    if task.sequences_in_example > 1 or config.data.data_prefix or config.model_alignment_strategy.sft:
+        raise UserError("Fine-tuning and Megatron data are not prepared: give them to `loomtrain train` as they are.")
     rows = task.read(source_of(config, "train"))
     save_dataset(rows, out, task.architecture.labels if task.classifies else (), task.tokenizer)
     for notice in task.notices:

@@ -11,14 +11,14 @@ from torch import Tensor
 from loomtrain import console, torch_private
 from loomtrain.compilation.cache import GraphCache
 from loomtrain.config import Config
+from loomtrain.config.parse import to_plain
 from loomtrain.data.batch import Shape
 from loomtrain.models import Model
 from loomtrain.parallel.mesh import Mesh
 
 _TYPICAL_TOKENS = 1024
-_OF_A_BLOCK = (
-    "family hidden_size ffn_size heads kv_heads head_size activation norm_eps attention_bias mlp_bias hidden_dropout"
-)
+_OF_A_BLOCK = """family hidden_size ffn_size heads kv_heads head_size activation norm_eps attention_bias mlp_bias
+    hidden_dropout ffn_dropout"""
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,7 @@ def cache_for(config: Config, model: Model, shape: Shape, mesh: Mesh, dtype: tor
         "what is recomputed": sorted(
             {*((selective and config.model.activations_checkpoint_recompute) or ())} - {"CoreAttention"}
         ),
+        "LoRA": to_plain(config.model_alignment_strategy.peft),
         **{f"the model's {name}": getattr(model.architecture, name) for name in _OF_A_BLOCK.split()},
     }
     return GraphCache(config.compiler_cache_url, recipe)

@@ -70,7 +70,8 @@ class GraphCache:
         ]
         if not changes:
             return None
-        reason = "; ".join(min(changes, key=len)) or "it lacks one, or the compiler or its settings have changed"
+        nearest = min(changes, key=len)
+        reason = "; ".join(nearest) or "it lacks one, or the compiler or its settings have changed"
         return f"A graph was not in the cache that was compiled ahead: {reason}."
 
     def size(self) -> int:

@@ -2,12 +2,23 @@
 
 import glob
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from loomtrain.architecture import Architecture
-from loomtrain.config.derive import architecture_of, layout_of, max_seconds_of, seq_length_of, stages_of
+from loomtrain.config.derive import (
+    architecture_of,
+    blend_of,
+    has_validation,
+    is_hugging_face,
+    layout_of,
+    max_seconds_of,
+    seq_length_of,
+    splits_of,
+    stages_of,
+)
 from loomtrain.config.parse import shown
 from loomtrain.config.schema import Config
 from loomtrain.errors import UserError, some
@@ -21,7 +32,12 @@ _TASK_METRICS = {"val_perplexity": ("causal_lm", "masked_lm"), "val_accuracy": (
 def problems_of(config: Config, ranks: int | None) -> Iterator[str]:
     """`ranks` is None while the number of devices is not known."""
     yield from _schedule_problems(config)
-    yield from _run_problems(config)
+    yield from _alignment_problems(config)
+    try:
+        blend_of(config), splits_of(config)
+        yield from _run_problems(config)
+    except UserError as error:
+        yield str(error)
     architecture = None
     try:
         architecture = architecture_of(config)
@@ -33,7 +49,17 @@ def problems_of(config: Config, ranks: int | None) -> Iterator[str]:
 
 
 def data_problems(config: Config, needed: str = "train_dir") -> Iterator[str]:
-    if needed and not (getattr(config.data, needed) or config.data.train_dir):
+    prefixes = [each for each in config.data.data_prefix or () if isinstance(each, str)]
+    for path in (Path(prefix + suffix) for prefix in prefixes for suffix in (".idx", ".bin")):
+        if not path.is_file():
+            yield f"data.data_prefix names {path}, which does not exist. Give the path without .bin or .idx."
+    if prefixes and (config.data.train_dir or config.data.val_dir):
+        yield "data.data_prefix and data.train_dir or val_dir are both set. Set one kind to null."
+    for name in ("vocab_file", "merge_file"):
+        files = config.data.tokenizer
+        if (files.vocab_file or files.merge_file) and not Path(getattr(files, name) or "").is_file():
+            yield f"data.tokenizer.{name}={shown(getattr(files, name))} does not exist. Name both of GPT-2's files."
+    if needed and not (prefixes or getattr(config.data, needed) or config.data.train_dir):
         yield f"data.{needed} is not set. Name a file, a folder or hub:NAME:SPLIT."
     for name in ("train_dir", "val_dir"):
         source = getattr(config.data, name)
@@ -126,6 +152,25 @@ def _model_problems(config: Config, model: Architecture) -> Iterator[str]:
         yield f"{key}={length} is more than the model's {model.longest_input} positions. Use that or less{longer}."
 
 
+def _alignment_problems(config: Config) -> Iterator[str]:
+    methods = [
+        f"model_alignment_strategy.{name}"
+        for name in ("sft", "dpo", "orpo")
+        if getattr(config.model_alignment_strategy, name)
+    ]
+    if len(methods) > 1:
+        yield f"{' and '.join(methods)} are set together. Set all but one to null."
+    if (methods or config.data.data_prefix) and config.task != "causal_lm":
+        yield f"task={config.task} does not go with {(methods or ['data.data_prefix'])[0]}. Use task=causal_lm."
+    if methods and config.data.data_prefix:
+        yield f"{methods[0]} cannot read data.data_prefix. Set that to null, and name a file with data.train_dir."
+    if isinstance(pattern := getattr(config.model_alignment_strategy.peft, "target_modules", None), str):
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            yield f"model_alignment_strategy.peft.target_modules={pattern} is not a pattern ({error}). Give a list."
+
+
 def _schedule_problems(config: Config) -> Iterator[str]:
     optim, sched = config.model.optim, config.model.optim.sched
     if sched.warmup_steps and sched.warmup_ratio is not None:
@@ -147,19 +192,18 @@ def _run_problems(config: Config) -> Iterator[str]:
         max_seconds_of(config)
     except UserError as error:
         yield str(error)
-    if config.model.weight_init_only and not (manager.resume_from_checkpoint or config.model.pretrained):
-        yield "model.weight_init_only=true has no weights to take. Set exp_manager.resume_from_checkpoint."
     if config.data.delimiter and len(config.data.delimiter.replace("\\t", "\t")) > 1:
         yield f"data.delimiter={config.data.delimiter} is not one character. Give one, or \\t for a tab."
     for name in ("exp_dir", "explicit_log_dir"):
         if "://" in (getattr(manager, name) or ""):
             yield f"exp_manager.{name}={getattr(manager, name)} must be a folder. Only checkpoint_dir takes a URL."
     monitor = manager.checkpoint_callback_params.monitor
+    pairs = config.model_alignment_strategy.dpo or config.model_alignment_strategy.orpo
     if monitor != "step":
         key = f"exp_manager.checkpoint_callback_params.monitor={monitor}"
-        if not (config.data.val_dir or config.data.val_fraction) or not trainer.limit_val_batches:
+        if not has_validation(config):
             yield f"{key} needs validation. Set data.val_dir, or monitor step."
-        elif monitor != "val_loss" and config.task not in _TASK_METRICS.get(monitor, ("classification",)):
+        elif monitor != "val_loss" and (pairs or config.task not in _TASK_METRICS.get(monitor, ("classification",))):
             yield f"{key} is not measured by task={config.task}. Monitor val_loss."
 
 
@@ -167,20 +211,22 @@ def idle_keys(config: Config) -> list[str]:
     """Keys that are set, but that have no effect given the others."""
     model, data, strategy, optim = config.model, config.data, config.distributed_strategy, config.model.optim
     no_pipeline = strategy.pipeline_model_parallel_size == 1
-    adam = "adam" in optim.name
+    adam = optim.name.startswith("adam")
     idle = {
         "distributed_strategy.sequence_parallel": not strategy.sequence_parallel,
         "distributed_strategy.kv_replicator": strategy.kv_replicator > 1,
         "distributed_strategy.virtual_pipeline_model_parallel_size": no_pipeline
         and (strategy.virtual_pipeline_model_parallel_size or 1) > 1,
         "model.pipeline_cuts": no_pipeline and model.pipeline_cuts,
-        "model.model_config": model.pretrained and model.model_config,
+        "model.model_config": is_hugging_face(model.pretrained) and model.model_config,
+        "model.weight_init_only": model.weight_init_only and not config.exp_manager.resume_from_checkpoint,
+        "model.optim.weight_decay": optim.name == "rprop" and optim.weight_decay,
         "model.num_labels": config.task != "classification" and model.num_labels,
         "model.activations_checkpoint_recompute": model.activations_checkpoint_granularity != "selective"
         and model.activations_checkpoint_recompute,
-        "model.optim.momentum": adam and optim.momentum,
+        "model.optim.momentum": optim.name not in ("sgd", "rmsprop") and optim.momentum,
         "model.optim.betas": not adam and optim.betas,
-        "model.optim.eps": optim.name == "sgd" and optim.eps,
+        "model.optim.eps": optim.name in ("sgd", "rprop") and optim.eps,
         "model.optim.sched.min_lr": optim.sched.name in ("constant", "LinearAnnealingWithWarmUp")
         and optim.sched.min_lr,
         "model.optim.sched.constant_steps": optim.sched.name != "CosineAnnealing" and optim.sched.constant_steps,

@@ -22,13 +22,13 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1
 
 _ARCHITECTURE = (
     "pretrained model_config num_layers hidden_size ffn_hidden_size num_attention_heads num_kv_heads kv_channels "
-    "vocab_size max_position_embeddings rope_theta"
+    "vocab_size make_vocab_size_divisible_by max_position_embeddings rope_theta"
 )
 # A group named on the command line first clears these keys, so that nothing of the file's choice is left under it.
 _GROUPS = {
     "model": [f"model.{name}" for name in _ARCHITECTURE.split()],
     "parallel": ["distributed_strategy", "model.pipeline_cuts"],
-    "data": ["data.train_dir", "data.val_dir", "data.val_fraction"],
+    "data": ["data.train_dir", "data.val_dir", "data.val_fraction", "data.data_prefix"],
     "optim": ["model.optim"],
     "precision": ["precision"],
 }
@@ -122,7 +122,7 @@ def _override(values: dict[str, Any], key: str, text: str, folder: Path) -> None
 
 
 def _value(key: str, text: str) -> Any:
-    if key in _TEXT_KEYS and text != "null" and text[0] not in "'\"{":
+    if key in _TEXT_KEYS and text != "null" and (text[0] not in "'\"{[" or key == "data.chat_template"):
         return text  # as typed: a path may hold `=`, commas and spaces, and a column may be named 007
     try:
         override = OverridesParser.create().parse_override(f"key={text}")

@@ -9,7 +9,7 @@ from loomtrain.architecture import DROPOUT_KEYS, Architecture, from_hugging_face
 from loomtrain.config.schema import Config
 from loomtrain.errors import UserError
 from loomtrain.hub import model_file, read_json
-from loomtrain.layout import Layout, balance
+from loomtrain.layout import Layout, balance, round_up
 
 _AUTO_MICRO_BATCH_TOKENS = 4096
 _REPLACES = {
@@ -25,9 +25,11 @@ _REPLACES = {
 }
 
 
-def architecture_of(config: Config) -> Architecture:
+def architecture_of(config: Config, tokenizer_size: int | None = None) -> Architecture:
     model, hf = config.model, _config_json(config)
     changes = {theirs: getattr(model, ours) for ours, theirs in _REPLACES.items() if getattr(model, ours) is not None}
+    if model.make_vocab_size_divisible_by and tokenizer_size and not is_hugging_face(model.pretrained):
+        changes.setdefault("vocab_size", round_up(tokenizer_size, model.make_vocab_size_divisible_by))
     original = from_hugging_face(hf)
     if original.hf.get("head_dim") and original.head_size * original.heads == original.hidden_size:
         # The file only spelled out hidden / heads, so the head size follows their new values.
@@ -38,14 +40,19 @@ def architecture_of(config: Config) -> Architecture:
     return from_hugging_face(hf, changes)
 
 
+def is_hugging_face(source: str | None) -> bool:
+    """An NxDT checkpoint has weights alone, and needs model.model_config beside it."""
+    return bool(source) and (not Path(str(source)).is_dir() or Path(str(source), "config.json").exists())
+
+
 def _config_json(config: Config) -> dict[str, Any]:
     model = config.model
-    if model.pretrained:
+    if model.pretrained and (is_hugging_face(model.pretrained) or model.model_config is None):
         if Path(model.pretrained).is_absolute() and not Path(model.pretrained).is_dir():
             raise UserError(f"model.pretrained={model.pretrained} is not a folder. Name a model's folder or Hub name.")
         if path := model_file(model.pretrained, "config.json"):
             return read_json(path)
-        raise UserError(f"model.pretrained={model.pretrained} has no config.json. Name a Hugging Face model.")
+        raise UserError(f"model.pretrained={model.pretrained} has no config.json. Name one with model.model_config.")
     if isinstance(model.model_config, dict):
         return model.model_config
     if model.model_config is None:
@@ -112,6 +119,32 @@ def max_seconds_of(config: Config) -> float:
     if not re.fullmatch(r"\d+:\d+:\d+:\d+", text):
         raise UserError(f"trainer.max_time={text} is not a duration. Write DD:HH:MM:SS, in quotes in a YAML file.")
     return sum(int(part) * unit for part, unit in zip(text.split(":"), (86400, 3600, 60, 1), strict=True))
+
+
+def blend_of(config: Config) -> list[tuple[str, float]]:
+    """Megatron prefixes, with weights that sum to 1."""
+    entries = config.data.data_prefix or ()
+    if len(entries) == 1:
+        entries = (1.0, *entries)
+    weights, prefixes = [each for each in entries[::2] if isinstance(each, float)], entries[1::2]
+    if len(entries) != 2 * len(weights) or not all(isinstance(each, str) for each in prefixes):
+        raise UserError(f"data.data_prefix={list(entries)} is not weights and paths in turn. Write [0.7, a, 0.3, b].")
+    return [(str(prefix), weight / sum(weights)) for prefix, weight in zip(prefixes, weights, strict=True)]
+
+
+def splits_of(config: Config) -> tuple[float, float]:
+    """The shares of Megatron documents to train and to validate on."""
+    text = config.data.splits_string
+    if not re.fullmatch(r"\d+(\.\d+)?( *[,/] *\d+(\.\d+)?){0,2}", text) or not float(re.split("[,/]", text)[0]):
+        raise UserError(f"data.splits_string={text} is not up to three shares. Write them as 980,10,10.")
+    shares = [*map(float, re.split("[,/]", text)), 0.0]
+    return shares[0] / sum(shares), shares[1] / sum(shares)
+
+
+def has_validation(config: Config) -> bool:
+    data = config.data
+    given = splits_of(config)[1] if data.data_prefix else data.val_dir or data.val_fraction
+    return bool(given and config.trainer.limit_val_batches)
 
 
 def tokenizer_source_of(config: Config) -> str | None:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from operator import attrgetter
+from functools import reduce
 from typing import Any
 
 from loomtrain.config.parse import settings, shown, to_plain
@@ -11,8 +11,15 @@ from loomtrain.config.schema import Config
 
 def identity(config: Config) -> dict[str, Any]:
     """Defaults are left out, so that a release which adds a key still finds the runs of earlier ones."""
-    values = {key: (attrgetter(key)(config), member.default) for key, member, free in settings() if not free}
-    trained = {key: to_plain(value) for key, (value, default) in values.items() if value != default}
+    trained: dict[str, Any] = {}
+    for key, member, free in settings():
+        *path, name = key.split(".")
+        section = reduce(getattr, path, config)
+        if not free and section is not None and getattr(section, name) != member.default:
+            trained[key] = to_plain(getattr(section, name))
+    trained |= {
+        f"model_alignment_strategy.{name}": True for name, on in vars(config.model_alignment_strategy).items() if on
+    }
     if config.data.val_dir:  # then no example is held out
         trained.pop("data.val_fraction", None)
     return json.loads(json.dumps(trained))

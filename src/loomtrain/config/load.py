@@ -10,6 +10,7 @@ from omegaconf import OmegaConf
 
 from loomtrain.config.check import idle_keys, problems_of
 from loomtrain.config.compose import compose, find
+from loomtrain.config.nxdt import translate
 from loomtrain.config.parse import parse, to_plain
 from loomtrain.config.schema import Config
 from loomtrain.errors import refuse
@@ -28,14 +29,16 @@ def load_config(name_or_path: str | os.PathLike[str] = DEFAULT, overrides: Seque
 def load_checked(name: str, overrides: Sequence[str], check: Callable[[Config], Iterable[str]]) -> Config:
     """Each command has its own needs; `check` gives the problems that it finds."""
     bad: dict[str, str] = {}
-    config: Config = parse(Config, compose(find(name), overrides, bad), bad)
+    file = translate(compose(find(name), overrides, bad), bad)
+    config: Config = parse(Config, file.values, bad)
     # A bad value was replaced by its default, and what that default clashes with would only mislead.
     clashes = [
         problem for problem in check(config) if not any(re.search(rf"{re.escape(key)}[= ]", problem) for key in bad)
     ]
     refuse([*bad.values(), *clashes])
-    idle = idle_keys(config)
-    return replace(config, notices=(f"These keys have no effect here: {', '.join(idle)}.",) if idle else ())
+    if idle := file.idle + idle_keys(config):
+        file.notices.append(f"These keys have no effect here: {', '.join(idle)}.")
+    return replace(config, notices=tuple(file.notices))
 
 
 def to_yaml(config: Config) -> str:

@@ -2,9 +2,9 @@
 
 import json
 import math
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import Field, fields, is_dataclass
-from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
@@ -20,12 +20,17 @@ def members(kind: Any) -> list[Field[Any]]:
     return [member for member in fields(kind) if not member.metadata.get("internal")]
 
 
+def section_of(member: Field[Any]) -> Any:
+    """Its dataclass, if it is a section."""
+    return next(filter(is_dataclass, options(member.type)), None)
+
+
 def settings(kind: Any = Config, prefix: str = "", free: bool = False) -> Iterator[tuple[str, Field[Any], bool]]:
     """Each setting's dotted key, its field, and whether it may change without changing what is trained."""
     for member in members(kind):
         is_free = member.metadata.get("free", free)
-        if is_dataclass(member.type):
-            yield from settings(member.type, f"{prefix}{member.name}.", is_free)
+        if section := section_of(member):
+            yield from settings(section, f"{prefix}{member.name}.", is_free)
         else:
             yield prefix + member.name, member, is_free
 
@@ -53,8 +58,9 @@ def parse(kind: Any, values: Any, problems: dict[str, str], prefix: str = "") ->
         key = f"{prefix}{name}"
         if name not in known:
             problems[key] = f"{key}={shown(value)} is not a setting. {_nearest(str(name), known, prefix)}"
-        elif is_dataclass(known[name].type):
-            given[name] = parse(known[name].type, value, problems, key + ".")
+        elif section := section_of(known[name]):
+            if value is not None:
+                given[name] = parse(section, value, problems, key + ".")
         else:
             try:
                 given[name] = _setting(known[name], value)
@@ -105,10 +111,20 @@ def _setting(member: Field[Any], value: Any) -> Any:
             and rules.get("above", -math.inf) < number < rules.get("below", math.inf)
         ):
             raise ValueError
-    if rules.get("path") and isinstance(value, str) and "://" not in value and not value.startswith(_URL_MARKS):
-        path = Path(value).expanduser()
-        if rules["path"] is True or path.exists() or value.startswith((".", "~")):
-            return str(path.resolve())
+    if not rules.get("path"):
+        return value
+    return (
+        tuple(_absolute(each, rules["path"]) for each in value)
+        if isinstance(value, tuple)
+        else _absolute(value, rules["path"])
+    )
+
+
+def _absolute(value: Any, rule: bool | str) -> Any:
+    if isinstance(value, str) and "://" not in value and not value.startswith(_URL_MARKS):
+        path = os.path.expanduser(value)  # noqa: PTH111
+        if rule is True or os.path.exists(path) or value.startswith((".", "~")):  # noqa: PTH110
+            return os.path.realpath(path)
     return value
 
 

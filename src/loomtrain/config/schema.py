@@ -13,6 +13,7 @@ Schedule = Literal[
     "SquareAnnealing",
     "NoamAnnealing",
 ]
+Optimizer = Literal["adamw", "adamw_fp32OptState", "sgd", "adam", "adamax", "adadelta", "adagrad", "rmsprop", "rprop"]
 Recomputed = Literal["CoreAttention", "LlamaMLP", "ActivationMultiplyMLP", "LlamaRMSNorm"]
 
 
@@ -105,6 +106,8 @@ class Tokenizer:
     type: str | None = setting(
         None, "A Hub name, a folder or a SentencePiece `.model`. Null: that of `model.pretrained`.", path="if present"
     )
+    vocab_file: str | None = setting(None, "With `merge_file`, a GPT-2 BPE tokenizer.", path=True)
+    merge_file: str | None = setting(None, "Its merges.", path=True)
     vocab_size: int | None = setting(
         None, "With no other tokenizer, train a SentencePiece model of this size on the training text.", least=300
     )
@@ -133,6 +136,17 @@ class Data:
         None, "Whether quotes enclose fields, as a spreadsheet writes them. Null: only in `.csv` and `.tsv`."
     )
     mask_probability: float = setting(0.15, "The share of tokens that masked LM predicts.", above=0, below=1)
+    chat_template: str | None = setting(
+        None, "A Jinja template, or its file, in place of the tokenizer's.", path="if present"
+    )
+    data_prefix: tuple[float | str, ...] | None = setting(
+        None, "Megatron data: weights and `.bin`/`.idx` prefixes in turn.", path=True, above=0
+    )
+    splits_string: str = setting("969,30,1", "Megatron data: shares of documents to train, validate and set aside.")
+    eod_mask_loss: bool = setting(False, "Megatron data: no loss where the input ends a document.")
+    reset_position_ids: bool = setting(False, "Megatron data: positions restart with each document.")
+    reset_attention_mask: bool = setting(False, "Megatron data: documents do not attend to each other.")
+    no_seqlen_plus_one_input_tokens: bool = setting(False, "Megatron data: a window's last token has no target.")
     tokenizer: Tokenizer = section(Tokenizer)
 
 
@@ -142,17 +156,18 @@ class Sched:
     warmup_steps: int = setting(0, "Steps of warm-up.", least=0)
     warmup_ratio: float | None = setting(None, "Warm-up as a share of the run.", least=0, below=1)
     constant_steps: int = setting(0, "`CosineAnnealing`: last steps, spent at `min_lr`.", least=0)
+    d_model: int | None = setting(None, "`NoamAnnealing`: the width to scale by. Null: the hidden size.", least=1)
     min_lr: float | None = setting(None, "Where the decay ends. Null: 0, or 1e-5 for `SquareAnnealing`.", least=0)
 
 
 @dataclass(frozen=True)
 class Optim:
-    name: Literal["adamw", "adamw_fp32OptState", "sgd"] = setting("adamw", "The optimizer.")
+    name: Optimizer = setting("adamw", "The optimizer.")
     lr: float = setting(3e-4, "The peak learning rate.", least=0)
     weight_decay: float | None = setting(None, "Null: 0.01 for `adamw`, else 0.", least=0)
     betas: tuple[float, float] | None = setting(None, "Adam's. Null: 0.9 and 0.999.", least=0, below=1)
-    eps: float | None = setting(None, "Adam's. Null: 1e-8, or 1e-6 for `adamw_fp32OptState`.", above=0)
-    momentum: float | None = setting(None, "SGD's.", least=0, below=1)
+    eps: float | None = setting(None, "Null: torch's, or 1e-6 for `adamw_fp32OptState`.", above=0)
+    momentum: float | None = setting(None, "For `sgd` and `rmsprop`.", least=0, below=1)
     sched: Sched = section(Sched)
 
 
@@ -173,6 +188,9 @@ class Model:
     num_kv_heads: int | None = setting(None, "Replaces the architecture's.", least=1)
     kv_channels: int | None = setting(None, "Replaces the architecture's head size.", least=1)
     vocab_size: int | None = setting(None, "Replaces the architecture's.", least=2)
+    make_vocab_size_divisible_by: int | None = setting(
+        None, "Size a new model's vocabulary by the tokenizer's, rounded up to a multiple of this.", least=1
+    )
     max_position_embeddings: int | None = setting(None, "Replaces the architecture's.", least=2)
     rope_theta: float | None = setting(None, "Replaces the architecture's.", above=0)
     dropout: float | None = setting(None, "Replaces every dropout rate of the architecture.", least=0, below=1)
@@ -193,8 +211,55 @@ class Model:
 @dataclass(frozen=True)
 class Precision:
     type: Literal["auto", "fp32", "mixed_precision"] = setting(
-        "auto", "`auto`: `mixed_precision` where the device computes bf16 natively, else `fp32`."
+        "auto", "`auto`: `mixed_precision` where the device computes bf16 natively, else `fp32`. NxDT's names work too."
     )
+    parallel_layers_reduce_dtype: Literal["bf16", "fp32"] = setting(
+        "bf16", "Under mixed precision, the type in which tensor-parallel ranks sum their activations."
+    )
+
+
+@dataclass(frozen=True)
+class Sft:
+    packing: bool = setting(False, "Fill each `seq_length` with examples, in order; batch sizes then count packs.")
+
+
+@dataclass(frozen=True)
+class _Pairs:
+    max_prompt_length: int | None = setting(
+        None, "What a prompt is cut to when a pair is too long. Null: half of `seq_length`.", least=1
+    )
+    truncation_mode: Literal["keep_start", "keep_end"] = setting("keep_end", "Which end of that prompt stays.")
+
+
+@dataclass(frozen=True)
+class Dpo(_Pairs):
+    kl_beta: float = setting(0.1, "Scales the log-probability ratios.", above=0)
+
+
+@dataclass(frozen=True)
+class Orpo(_Pairs):
+    beta: float = setting(0.1, "The weight of the odds-ratio term.", least=0)
+
+
+@dataclass(frozen=True)
+class Peft:
+    lora_rank: int = setting(16, "The rank of each update.", least=1)
+    lora_alpha: float = setting(32.0, "The update is scaled by this over the rank.", above=0)
+    lora_dropout: float = setting(0.0, "Dropout on the update's input.", least=0, below=1)
+    lora_bias: Literal["none", "all", "lora_only"] = setting("none", "Which biases learn too.")
+    target_modules: tuple[str, ...] | str | None = setting(
+        None, "Ends of module names, NxDT's or Hugging Face's; or one pattern. Null: query and value."
+    )
+
+
+@dataclass(frozen=True)
+class Alignment:
+    """Each of these sections is off until one of its keys is set, or it is written as `{}`."""
+
+    sft: Sft | None = None
+    dpo: Dpo | None = None
+    orpo: Orpo | None = None
+    peft: Peft | None = None
 
 
 @dataclass(frozen=True)
@@ -210,11 +275,13 @@ class Config:
     compiler_cache_url: str | None = setting(
         None, "A folder or `s3://` URL for compiled graphs. Null: in the user's cache.", path=True, free=True
     )
+    neuron: dict[str, Any] | None = setting(None, "Where NxDT's keys for Neuron's runtime are kept.", free=True)
     trainer: Trainer = section(Trainer, free=True)
     exp_manager: ExpManager = section(ExpManager, free=True)
     distributed_strategy: DistributedStrategy = section(DistributedStrategy, free=True)
     data: Data = section(Data)
     model: Model = section(Model)
+    model_alignment_strategy: Alignment = section(Alignment)
     precision: Precision = section(Precision, free=True)
     compile: Compile = section(Compile, free=True)
     notices: tuple[str, ...] = field(default=(), compare=False, metadata={"internal": True})  # said at start-up

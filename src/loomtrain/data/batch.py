@@ -19,6 +19,8 @@ class Sequence:
     tokens: np.ndarray
     labels: np.ndarray
     types: np.ndarray | None = None
+    positions: np.ndarray | None = None  # where they do not simply count up
+    number: int = 0  # by which a task can know it again
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class MicroBatch:
     real_tokens: int
     picks: Tensor | None  # the positions that reach the head; None for all
     labels: Tensor  # one for each of those
+    owners: Tensor  # and which sequence each lies in
+    numbers: list[int]  # of the sequences, without the padding
 
 
 def collate(sequences: list[Sequence], shape: Shape, device: torch.device) -> MicroBatch:
@@ -60,16 +64,23 @@ def collate(sequences: list[Sequence], shape: Shape, device: torch.device) -> Mi
         return torch.from_numpy(values).to(device)
 
     labels, picks = joined((sequence.labels for sequence in sequences), fill=IGNORE), None
+    owners = np.repeat(np.arange(len(lengths)), lengths)
+    positions = [each.positions for each in sequences] + [None] * (len(lengths) - len(sequences))
     if shape.narrow:
         targets = np.flatnonzero(labels != IGNORE)
         picks = placed(joined([targets], shape.padded(len(targets))))
         labels = joined([labels[targets]], len(picks), IGNORE)
+        owners = joined([owners[targets]], len(picks))
     return MicroBatch(
         tokens=placed(joined(sequence.tokens for sequence in sequences)),
-        positions=placed(joined(np.arange(length) for length in lengths)),
+        positions=placed(
+            joined(np.arange(size) if own is None else own for size, own in zip(lengths, positions, strict=True))
+        ),
         types=placed(joined(np.zeros_like(each.tokens) if each.types is None else each.types for each in sequences)),
         lengths=lengths,
         real_tokens=sum(lengths) - padding,
         picks=picks,
         labels=placed(labels),
+        owners=placed(owners),
+        numbers=[sequence.number for sequence in sequences],
     )

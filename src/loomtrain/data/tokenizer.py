@@ -11,6 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from loomtrain.data.readers import lines
 from loomtrain.errors import UserError
 from loomtrain.files import cached, file_digest
 from loomtrain.hub import model_file
@@ -67,19 +68,48 @@ def load_tokenizer(source: str) -> Tokenizer | None:
     return _cached(files, load)
 
 
+def load_bpe(vocabulary: Path, merges: Path) -> Tokenizer:
+    """GPT-2's two files."""
+
+    def load() -> Any:
+        from transformers import GPT2Tokenizer
+
+        with tempfile.TemporaryDirectory() as folder:
+            shutil.copyfile(vocabulary, Path(folder, "vocab.json"))
+            shutil.copyfile(merges, Path(folder, "merges.txt"))
+            return GPT2Tokenizer.from_pretrained(folder)
+
+    return _cached([vocabulary, merges], load)
+
+
+def with_chat_template(tokenizer: Tokenizer, template: str) -> Tokenizer:
+    """`template` is the text itself, or an absolute path to it."""
+    if template.startswith("/") and "{{" not in template:
+        template = "".join(lines(Path(template)))
+    if "{{" not in template:
+        raise UserError(f"data.chat_template={template[:80]} is neither a Jinja template nor a file that holds one.")
+
+    def make(folder: Path) -> None:
+        changed = Tokenizer(tokenizer.folder).hf
+        changed.chat_template = template
+        _save(changed, folder)
+
+    return Tokenizer(cached("tokenizers", [tokenizer.folder.name, template], make))
+
+
 def train_tokenizer(texts: Callable[[], Iterable[str]], recipe: Any, size: int) -> Tokenizer:
     """A SentencePiece model in Llama's style: BPE that falls back on bytes and keeps white space as it is."""
 
     def train(folder: Path) -> None:
         import sentencepiece
 
-        lines = list(islice((line for text in texts() for line in text.splitlines() if line.strip()), _TRAINING_LINES))
-        if not lines:
+        sample = list(islice((line for text in texts() for line in text.splitlines() if line.strip()), _TRAINING_LINES))
+        if not sample:
             raise UserError("data.train_dir has no text to train a tokenizer on. Name a file that holds some.")
         try:
             with (folder / "tokenizer.model").open("wb") as file:
                 sentencepiece.SentencePieceTrainer.train(
-                    sentence_iterator=iter(lines),
+                    sentence_iterator=iter(sample),
                     model_writer=file,
                     model_type="bpe",
                     vocab_size=size,

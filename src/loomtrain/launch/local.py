@@ -43,7 +43,8 @@ class Supervisor:
 
     def pool(self, calls: list[tuple[Any, ...]], workers: int, title: str) -> Iterator[tuple[int, Any]]:
         """Each call in a process of its own, so many at a time. Yields their numbers and results as they end."""
-        waiting, running = list(enumerate(calls)), {}
+        waiting = list(enumerate(calls))
+        running: dict[int, Child] = {}
         try:
             while waiting or running:
                 while waiting and len(running) < workers:

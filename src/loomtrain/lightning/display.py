@@ -12,7 +12,13 @@ _SECONDS_BETWEEN_LINES = 2
 
 
 def validation_line(metrics: dict[str, Any]) -> str:
-    names = {"val_loss": "loss", "val_perplexity": "perplexity", "val_accuracy": "accuracy", "val_f1": "weighted F1"}
+    names = {
+        "val_loss": "loss",
+        "val_perplexity": "perplexity",
+        "val_accuracy": "accuracy",
+        "val_f1": "weighted F1",
+        "val_reward_accuracy": "reward accuracy",
+    }
     figures = ", ".join(f"{name} {metrics[key]:.4f}" for key, name in names.items() if key in metrics)
     return f"validation at step {metrics['global_step']}: {figures} ({metrics['val_samples']:,} examples)"
 

@@ -114,6 +114,8 @@ class Module(LightningModule):
     def _metrics(self, outcome: Outcome, rate: float, logged: bool) -> dict[str, Any]:
         run, step = self.run, self.progress.step
         metrics = {"global_step": step, "reduced_train_loss": outcome.loss, "lr": rate}
+        if len(outcome.sums) == run.inputs.task.sums:
+            metrics |= run.inputs.task.metrics(np.array(outcome.sums))
         if run.config.exp_manager.log_gradient_norm:
             metrics["gradient_norm"] = outcome.gradient_norm
         if run.config.exp_manager.log_parameter_norm and logged:

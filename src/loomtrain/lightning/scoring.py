@@ -10,6 +10,7 @@ from loomtrain.errors import UserError
 from loomtrain.lightning.module import Module
 from loomtrain.lightning.trainer import make_trainer
 from loomtrain.models import create
+from loomtrain.reference import provide_reference
 from loomtrain.run import Run
 from loomtrain.rundir import RunDirectory
 from loomtrain.stop import Stop
@@ -34,19 +35,24 @@ def _load_latest(run: Run) -> int:
     directory, named = RunDirectory(config), config.exp_manager.resume_from_checkpoint
     shelf = Shelf(Folder(directory.checkpoints), config.exp_manager.checkpoint_callback_params, run.mesh.hosts)
     checkpoint = None if named and directory.names_own_checkpoint else shelf.newest(set_aside=False)
-    if checkpoint := checkpoint or (open_checkpoint(named, run.mesh.hosts) if named else None):
+    checkpoint = checkpoint or (open_checkpoint(named, run.mesh.hosts) if named and not run.inputs.position else None)
+    provide_reference(run, checkpoint, lambda: resume.starting_weights(run))
+    if checkpoint:
         console.say(f"Scoring the checkpoint {checkpoint.folder}.")
         resume.require_same_classes(run, checkpoint)
         buckets.fill(checkpoint.read_weights)
         return checkpoint.state["step"]
     if directory.model.exists():
         console.say(f"Scoring the run's exported model, {directory.model}.")
-        buckets.fill(match(str(directory.model), create(task.architecture, task.classifies), True).read)
+        merged = match(str(directory.model), create(task.architecture, task.classifies), True)
+        buckets.fill(lambda piece: (merged.read if piece.name in merged.found else run.read_first_weights)(piece))
         return (directory.summary() or {}).get("global_step", 0)
-    if not config.model.pretrained:
+    if not run.inputs.pretrained:
         raise UserError(
             f"There are no weights to score: {directory.path} has none. Train first, or set model.pretrained."
         )
-    console.say(f"Scoring model.pretrained={config.model.pretrained}, since {directory.path} has no weights.")
+    console.say(
+        f"Scoring {named or f'model.pretrained={config.model.pretrained}'}, since {directory.path} has no weights."
+    )
     buckets.fill(run.read_first_weights)
     return 0

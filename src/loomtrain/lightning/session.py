@@ -6,7 +6,7 @@ from typing import Any
 from pytorch_lightning.loggers import TensorBoardLogger
 
 from loomtrain import console, resume, torch_private
-from loomtrain.checkpoint.export import export
+from loomtrain.checkpoint.export import export, export_adapter
 from loomtrain.checkpoint.shelf import Shelf
 from loomtrain.checkpoint.snapshot import Checkpoint
 from loomtrain.errors import UserError
@@ -34,9 +34,10 @@ def _train(run: Run, stop: Stop, directory: RunDirectory) -> dict[str, Any]:
     progress = resume.take_position(run, checkpoint, own)
     if finished := run.mesh.hosts.from_first(lambda: _already_finished(run, directory, checkpoint is not None)):
         return finished
-    if progress.step >= run.total_steps and not own and checkpoint:
+    if progress.step >= run.total_steps and not own:
         raise UserError(
-            f"{checkpoint.folder} is at step {progress.step}, and this run ends at step {run.total_steps}. "
+            f"{manager.resume_from_checkpoint} is at step {progress.step}, and this run ends at step "
+            f"{run.total_steps}. "
             "Raise trainer.max_steps, or take the weights alone with model.weight_init_only=true."
         )
 
@@ -134,6 +135,7 @@ def _finish(module: Module, directory: RunDirectory, shelf: Shelf) -> dict[str, 
     if run.mesh.rank == 0:
         if exports:
             export(Checkpoint(source), directory.model)
+            export_adapter(Checkpoint(source), directory.path / "adapter")
             Folder(str(directory.path / ".weights")).remove()
             peaks[0] = run.mesh.device.peak_bytes()
         directory.write_summary(summary)

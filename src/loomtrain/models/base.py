@@ -4,6 +4,7 @@ from enum import Enum, auto
 from fnmatch import fnmatchcase
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 
 from loomtrain.architecture import Architecture
@@ -84,7 +85,7 @@ class Model(nn.Module):
     def forward(self, layers: range, x: Tensor | None, batch: MicroBatch, attend: Attend) -> Any:
         """Run some layers: from the tokens if they are the first, and through the head if they are the last."""
         if x is None:
-            x = self.embed(batch)
+            x = self.embed(batch).requires_grad_(torch.is_grad_enabled())  # even if frozen: one graph for all blocks
         positional, last = self.positional(batch), self.architecture.layers - 1
         for layer in layers:
             x = self.blocks[str(layer)](x, attend, positional, batch.picks if layer == last else None)

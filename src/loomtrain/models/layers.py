@@ -75,9 +75,15 @@ class Linear(nn.Module):
         self.weight = weights(outputs, inputs)
         self.bias = weights(outputs) if bias else None
         self.seam = seam
+        self.lora_a: nn.Parameter | None = None  # see lora.py
+        self.lora_b: nn.Parameter | None = None
+        self.lora_scale = self.lora_dropout = 0.0
 
     def forward(self, x: Tensor) -> Tensor:
         y = functional.linear(x, self.weight)
+        if self.lora_a is not None and self.lora_b is not None:
+            narrow = functional.linear(functional.dropout(x, self.lora_dropout, self.training), self.lora_a)
+            y = y + functional.linear(narrow * self.lora_scale, self.lora_b)
         if self.seam is not None:
             y = self.seam.scatter(y)
         return y if self.bias is None else y + self.bias

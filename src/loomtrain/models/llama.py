@@ -54,9 +54,10 @@ class Embed(nn.Module):
     def __init__(self, a: Architecture, seam: Seam) -> None:
         super().__init__()
         self.tokens = Lookup(a.vocab_size, a.hidden_size, seam, a.pad_id)
+        self.dropout = nn.Dropout(a.hidden_dropout)  # these are Megatron's; Hugging Face's Llama has none
 
     def forward(self, batch: MicroBatch) -> Tensor:
-        return self.tokens(batch.tokens)
+        return self.dropout(self.tokens(batch.tokens))
 
 
 class GatedProduct(Part):
@@ -65,10 +66,11 @@ class GatedProduct(Part):
     def __init__(self, a: Architecture, seam: Seam) -> None:
         super().__init__()
         self.activation = ACTIVATIONS[a.activation]
+        self.dropout = nn.Dropout(a.ffn_dropout)
         self.down = Linear(a.ffn_size, a.hidden_size, a.mlp_bias, seam)
 
     def compute(self, gate: Tensor, up: Tensor) -> Tensor:
-        return self.down(self.activation(gate) * up)
+        return self.down(self.dropout(self.activation(gate) * up))
 
 
 class GatedMLP(Part):
@@ -92,6 +94,7 @@ class LlamaBlock(Block):
         self.output = Linear(a.heads * a.head_size, a.hidden_size, a.attention_bias, seam)
         self.mlp_norm = RMSNorm(a.hidden_size, a.norm_eps)
         self.mlp = GatedMLP(a, seam)
+        self.dropout = nn.Dropout(a.hidden_dropout)
 
     def project(self, x: Tensor, *positional: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         x = self.seam.gather(self.attention_norm(x))
@@ -99,8 +102,8 @@ class LlamaBlock(Block):
         return rotate(query, *positional), rotate(key, *positional), value
 
     def finish(self, x: Tensor, attended: Tensor) -> Tensor:
-        x = x + self.output(attended)
-        return x + self.mlp(self.seam.gather(self.mlp_norm(x)))
+        x = x + self.dropout(self.output(attended))
+        return x + self.dropout(self.mlp(self.seam.gather(self.mlp_norm(x))))
 
 
 class LanguageHead(nn.Module):

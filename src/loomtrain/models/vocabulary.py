@@ -61,6 +61,10 @@ class Logits:
         output = self.output
         return _CrossEntropy.apply(self.hidden, output.weight, output.bias, labels, output, torch.is_grad_enabled())
 
+    def log_probabilities(self, labels: Tensor) -> Tensor:
+        """Of each label; 0 where it is ignored."""
+        return _LogProbabilities.apply(self.hidden, self.output.weight, self.output.bias, labels, self.output)
+
 
 def _softmax(hidden: Tensor, labels: Tensor, output: Output) -> tuple[Tensor, Tensor, Tensor]:
     """For one chunk: the probabilities of the rows held here, each label's loss, and whether it came first."""
@@ -73,6 +77,40 @@ def _softmax(hidden: Tensor, labels: Tensor, output: Output) -> tuple[Tensor, Te
     return logits.mul_((counts / total)[:, None]), (total.log() - wanted) * counts, (wanted == 0) & counts
 
 
+def _chunks(hidden: Tensor, output: Output) -> list[slice]:
+    return [slice(start, start + output.rows_at_once) for start in range(0, len(hidden), output.rows_at_once)]
+
+
+class _Gradients:
+    """Of the labels' losses, with respect to the hidden states, the weight and the bias; a chunk at a time."""
+
+    def __init__(self, hidden: Tensor, labels: Tensor, output: Output) -> None:
+        self.hidden, self.labels, self.output = hidden, labels, output
+        self.d_hidden = torch.empty_like(hidden)
+        self.d_weight, self.d_bias = (
+            torch.zeros_like(each, dtype=torch.float32) if each is not None and each.requires_grad else None
+            for each in (output.weight, output.bias)
+        )
+
+    def add(self, chunk: slice, probabilities: Tensor, factors: Tensor | None = None) -> None:
+        """`factors` weigh the chunk's losses. The probabilities are used up."""
+        rows, here = self.output.locate(self.labels[chunk])
+        d_logits = probabilities.scatter_add_(1, rows[:, None], -here[:, None].float())
+        if factors is not None:
+            d_logits *= factors[:, None]
+        if self.d_bias is not None:
+            self.d_bias += d_logits.sum(0)
+        d_logits = d_logits.to(self.hidden.dtype)
+        torch.mm(d_logits, self.output.weight, out=self.d_hidden[chunk])
+        if self.d_weight is not None and d_logits.dtype == torch.float32:
+            self.d_weight.addmm_(d_logits.T, self.hidden[chunk])
+        elif self.d_weight is not None:
+            self.d_weight += d_logits.T @ self.hidden[chunk]
+
+    def all(self) -> tuple[Tensor | None, ...]:
+        return self.d_hidden, self.d_weight, self.d_bias
+
+
 class _CrossEntropy(torch.autograd.Function):
     """The gradient of a sum is known up to a factor, so it is made while each chunk's logits are still at hand."""
 
@@ -80,31 +118,39 @@ class _CrossEntropy(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, output: Output, learns: bool
     ) -> tuple[Tensor, Tensor]:
-        d_hidden = torch.empty_like(hidden) if learns else None
-        d_weight = torch.zeros_like(weight, dtype=torch.float32) if learns and weight.requires_grad else None
-        d_bias = torch.zeros_like(bias, dtype=torch.float32) if learns and bias is not None else None
-        losses, hits = [], []
-        for start in range(0, len(hidden), output.rows_at_once):
-            chunk = slice(start, start + output.rows_at_once)
-            d_logits, loss, hit = _softmax(hidden[chunk], labels[chunk], output)
-            losses.append(loss)
-            hits.append(hit)
-            if d_hidden is not None:
-                rows, here = output.locate(labels[chunk])
-                d_logits.scatter_add_(1, rows[:, None], -here[:, None].float())
-                if d_bias is not None:
-                    d_bias += d_logits.sum(0)
-                d_logits = d_logits.to(hidden.dtype)
-                torch.mm(d_logits, weight, out=d_hidden[chunk])
-                if d_weight is not None and hidden.dtype == torch.float32:
-                    d_weight.addmm_(d_logits.T, hidden[chunk])
-                elif d_weight is not None:
-                    d_weight += d_logits.T @ hidden[chunk]
-            del d_logits  # before the next chunk's are made
-        ctx.gradients = d_hidden, d_weight, d_bias
+        gradients = _Gradients(hidden, labels, output) if learns else None
+
+        def scored(chunk: slice) -> tuple[Tensor, Tensor]:
+            probabilities, losses, hits = _softmax(hidden[chunk], labels[chunk], output)
+            if gradients:
+                gradients.add(chunk, probabilities)
+            return losses, hits
+
+        losses, hits = zip(*map(scored, _chunks(hidden, output)), strict=True)
+        ctx.gradients = gradients and gradients.all()
         return torch.cat(losses).sum(), torch.cat(hits).sum()
 
     @staticmethod
     def backward(ctx: Any, d_loss: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
         return *(None if gradient is None else gradient.mul_(d_loss) for gradient in gradients), None, None, None
+
+
+class _LogProbabilities(torch.autograd.Function):
+    """Here each label's factor is known only later, so the backward pass computes the logits again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, output: Output
+    ) -> Tensor:
+        ctx.save_for_backward(hidden, labels)
+        ctx.output = output
+        return -torch.cat([_softmax(hidden[chunk], labels[chunk], output)[1] for chunk in _chunks(hidden, output)])
+
+    @staticmethod
+    def backward(ctx: Any, d_scores: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, labels = ctx.saved_tensors
+        gradients = _Gradients(hidden, labels, ctx.output)
+        for chunk in _chunks(hidden, ctx.output):
+            gradients.add(chunk, _softmax(hidden[chunk], labels[chunk], ctx.output)[0], -d_scores[chunk])
+        return *gradients.all(), None, None

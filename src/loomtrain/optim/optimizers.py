@@ -1,5 +1,6 @@
 """Ordinary torch optimizers over the buckets' flat master weights. They act element by element, so any cut is fine."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -31,15 +32,39 @@ class LegacyAdamW(torch.optim.AdamW):
         return loss
 
 
+_KINDS: dict[str, Any] = {
+    "adamw": torch.optim.AdamW,
+    "adamw_fp32OptState": LegacyAdamW,
+    "sgd": torch.optim.SGD,
+    "adam": torch.optim.Adam,
+    "adamax": torch.optim.Adamax,
+    "adadelta": torch.optim.Adadelta,
+    "adagrad": torch.optim.Adagrad,
+    "rmsprop": torch.optim.RMSprop,
+    "rprop": torch.optim.Rprop,
+}
+
+
+def moments_of(optim: Optim) -> int:
+    """How many numbers the optimizer keeps for each weight."""
+    with_momentum = optim.name in ("sgd", "rmsprop") and bool(optim.momentum)
+    return {"sgd": 0, "adagrad": 1, "rmsprop": 1}.get(optim.name, 2) + with_momentum
+
+
 def create_optimizer(optim: Optim, buckets: list[Bucket]) -> torch.optim.Optimizer:
     decay = (0.01 if optim.name == "adamw" else 0.0) if optim.weight_decay is None else optim.weight_decay
     groups = [
         {"params": [bucket.master for bucket in buckets if bucket.decays == decays], "weight_decay": decay * decays}
         for decays in (True, False)
     ]
-    betas = optim.betas or (0.9, 0.999)
-    if optim.name == "sgd":
-        return torch.optim.SGD(groups, optim.lr, optim.momentum or 0.0, fused=True)
-    if optim.name == "adamw_fp32OptState":
-        return LegacyAdamW(groups, optim.lr, betas, optim.eps or 1e-6)
-    return torch.optim.AdamW(groups, optim.lr, betas, optim.eps or 1e-8, fused=True)
+    kind = _KINDS[optim.name]
+    given = {
+        "betas": optim.betas,
+        "eps": optim.eps or (1e-6 if kind is LegacyAdamW else None),
+        "momentum": optim.momentum,
+    }
+    given["fused"] = optim.name in ("adamw", "adam", "sgd") or None
+    accepted = inspect.signature(kind).parameters
+    return kind(
+        groups, optim.lr, **{name: value for name, value in given.items() if value is not None and name in accepted}
+    )

@@ -17,7 +17,7 @@ def learning_rate(optim: Optim, done: int, total: int, width: int) -> float:
         return peak * (done / warmup if done < warmup else left)
     if sched.name == "NoamAnnealing":
         step = max(1, done)
-        rate = peak * width**-0.5 * min(step**-0.5, step * warmup**-1.5 if warmup else math.inf)
+        rate = peak * (sched.d_model or width) ** -0.5 * min(step**-0.5, step * warmup**-1.5 if warmup else math.inf)
         return max(rate, floor) if step > warmup else rate
     if warmup and done <= warmup:
         return peak * (done / warmup if hold else (done + 1) / (warmup + 1))

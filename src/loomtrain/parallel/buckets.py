@@ -19,7 +19,8 @@ _BUCKET_SIZE = 1 << 24
 class Bucket:
     """Shards that are treated alike. The model's parameters are views of `weights`.
 
-    `master` is the fp32 part that this rank updates: under ZeRO-1 its share, else all. In fp32 it is a view too.
+    `master` is the fp32 part that this rank updates: under ZeRO-1 its share, else all. In fp32 it is a view too,
+    and frozen weights are their own master.
     """
 
     def __init__(self, shards: list[Shard], decays: bool, mesh: Mesh, dtype: torch.dtype, zero1: bool) -> None:
@@ -29,12 +30,12 @@ class Bucket:
         for shard in shards:
             self.starts.append(self.starts[-1] + round_up(shard.size, _ALIGNMENT))
         size = round_up(self.starts.pop(), _ALIGNMENT * mesh.data.size)
-        self.divided = zero1 and mesh.data.size > 1
+        self.divided = zero1 and mesh.data.size > 1 and self.trainable
         self.share = slice(size // mesh.data.size * mesh.data.index, size // mesh.data.size * (mesh.data.index + 1))
         self.owned = self.share if self.divided else slice(0, size)
 
         self.weights = torch.zeros(size, dtype=dtype, device=mesh.device.place)
-        self.master = self.weights[self.owned].float()
+        self.master = self.weights[self.owned].float() if self.trainable else self.weights
         self.gradients = self.weights.new_zeros(size if self.trainable else 0, dtype=torch.float32)
         self.work: dist.Work | None = None
 
@@ -60,7 +61,10 @@ class Bucket:
         """This rank's term of a squared norm to which every element of the model adds once."""
         share = owned[self.share.start - self.owned.start : self.share.stop - self.owned.start]
         # By rows, because torch's norm of one long vector loses digits.
-        return torch.linalg.vector_norm(share.view(-1, _ALIGNMENT), dim=1).square().sum() * self.is_first_copy
+        return (
+            torch.linalg.vector_norm(share.view(-1, _ALIGNMENT), dim=1, dtype=torch.float32).square().sum()
+            * self.is_first_copy
+        )
 
     def start_reduction(self) -> None:
         data = self.mesh.data
@@ -78,7 +82,7 @@ class Bucket:
 
     def publish(self) -> None:
         """Bring the model's weights up to date with every rank's master."""
-        if self.weights.dtype != torch.float32:
+        if self.weights.dtype != self.master.dtype:
             self.weights[self.owned] = self.master
         if self.divided:
             self.mesh.device.all_gather(self.weights.view(self.mesh.data.size, -1), self.mesh.data.handle)

@@ -14,6 +14,7 @@ from loomtrain.models.layers import Seam
 from loomtrain.parallel.mesh import Mesh
 
 _mesh: Mesh
+_sums_in_fp32 = False
 
 
 @torch.library.custom_op("loomtrain::gather", mutates_args=())
@@ -27,7 +28,8 @@ def _gather(x: Tensor, ranks: int) -> Tensor:
 
 @torch.library.custom_op("loomtrain::scatter", mutates_args=())
 def _scatter(x: Tensor, ranks: int) -> Tensor:
-    return _mesh.device.reduce_scatter(x.contiguous().unflatten(0, (ranks, -1)), _mesh.tensor.handle)
+    parts = (x.float() if _sums_in_fp32 else x).contiguous().unflatten(0, (ranks, -1))
+    return _mesh.device.reduce_scatter(parts, _mesh.tensor.handle).to(x.dtype)
 
 
 def _remember(ctx: Any, inputs: tuple[Tensor, int], output: Tensor) -> None:
@@ -41,9 +43,10 @@ _scatter.register_autograd(lambda ctx, grad: (_gather(grad, ctx.ranks), None), s
 
 
 class SequenceSeam(Seam):
-    def __init__(self, mesh: Mesh) -> None:
-        global _mesh
-        _mesh, self.group, self.ranks = mesh, mesh.tensor, mesh.tensor.size
+    def __init__(self, mesh: Mesh, sums_in_fp32: bool) -> None:
+        global _mesh, _sums_in_fp32
+        _mesh, _sums_in_fp32 = mesh, sums_in_fp32
+        self.group, self.ranks = mesh.tensor, mesh.tensor.size
 
     def gather(self, some_tokens: Tensor) -> Tensor:
         if torch.compiler.is_compiling() and torch.is_grad_enabled():

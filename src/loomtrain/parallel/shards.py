@@ -85,16 +85,17 @@ def cut(model: Model, mesh: Mesh, stages: list[range]) -> list[Shard]:
         for module, _ in holders:
             if isinstance(module, VocabularyRows):
                 module.first_row = box[0].start
-        groups = tuple(group for group in (copies, mesh.ends if len(aliases) > 1 else mesh.alone) if group.size > 1)
+        tied = aliases[0].startswith("embed.") and len(aliases) > 1
+        groups = tuple(group for group in (copies, mesh.ends if tied else mesh.alone) if group.size > 1)
         shards.append(Shard(aliases[0], tuple(parameter.shape), box, groups, parameter.requires_grad, holders))
     return shards
 
 
 def _box(model: Model, mesh: Mesh, name: str, shape: tuple[int, ...]) -> tuple[Box, Group]:
-    module = name.rpartition(".")[0]
+    module, _, leaf = name.rpartition(".")
     split = next((split for pattern, split in model.SHARDING.items() if fnmatchcase(module, pattern)), None)
     dim = 1 if split is Split.ROW else 0
-    if split is None or dim >= len(shape):
+    if split is None or dim >= len(shape) or leaf == ("lora_b" if dim else "lora_a"):  # the side that is not split
         return whole(shape), mesh.tensor
     copies = mesh.kv_copies if split is Split.KEY_VALUE else mesh.alone
     part = share(shape[dim], mesh.tensor.index // copies.size, mesh.tensor.size // copies.size)

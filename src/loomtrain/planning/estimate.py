@@ -8,6 +8,7 @@ from loomtrain.config.check import PP, TP, workable_layouts
 from loomtrain.config.derive import micro_batch_size_of, stages_of
 from loomtrain.hardware import Hardware
 from loomtrain.layout import Layout
+from loomtrain.optim.optimizers import moments_of
 from loomtrain.parallel.schedule import passes
 from loomtrain.planning.trace import Tracer
 from loomtrain.tasks import Task
@@ -72,12 +73,9 @@ def estimate(config: Config, task: Task, layout: Layout, tracer: Tracer) -> Esti
     recompute = config.model.activations_checkpoint_granularity
     block, (embed, head) = tracer.block(layout.tp, recompute), tracer.ends(layout.tp, size)
     width = tracer.dtype.itemsize
-    moments = (1 if optim.momentum else 0) if optim.name == "sgd" else 2
     tied = model.vocab_size * model.hidden_size // layout.tp if model.tied and not task.classifies else 0
     # A block's passing gradients are as large for any micro-batch; the rest grows with it.
-    block_extra = max(block.peak - block.kept, 0) + max(block.peak - block.kept - width * block.parameters, 0) * (
-        size - 1
-    )
+    block_extra = max(block.peak - block.kept, 0) + max(block.peak - block.kept - width * block.trained, 0) * (size - 1)
 
     stages, ranks = stages_of(config, model, layout), []
     for place in range(layout.pp):
@@ -86,15 +84,18 @@ def estimate(config: Config, task: Task, layout: Layout, tracer: Tracer) -> Esti
         parameters = (
             layers * block.parameters + first * embed.parameters + last * head.parameters - (first and last) * tied
         )
+        trained = layers * block.trained + last * head.trained if task.lora else parameters
         alive = most = 0
         for each in passes(place, layout.pp, layout.chunks, min(count, 4 * layout.pp), training=True):
             alive += (-1 if each.backward else 1) * (
                 len(stages[each.stage]) * block.kept * size + (each.stage == 0) * embed.kept
             )
             most = max(most, alive)
-        passing = max(block_extra + (first and last) * width * tied, last * head.peak, first * embed.peak)
-        state = 4 * (moments + (width < 4)) * parameters // (layout.dp if zero1 else 1)
-        ranks.append(Memory(layers, width * parameters, 4 * parameters, state, most + passing))
+        passing = max(
+            block_extra + (first and last and not task.lora) * width * tied, last * head.peak, first * embed.peak
+        )
+        state = 4 * (moments_of(optim) + (width < 4)) * trained // (layout.dp if zero1 else 1)
+        ranks.append(Memory(layers, width * parameters, 4 * trained, state, most + passing))
     return Estimate(layout, size, count, recompute, zero1, ranks)
 
 
@@ -111,7 +112,7 @@ def fitting_layouts(config: Config, task: Task, ranks: int, hardware: Hardware, 
             if size & (size - 1) == 0 == examples % size
         ]
         for recompute in (None, "full"):
-            model = replace(config.model, activations_checkpoint_granularity=recompute, pipeline_cuts=None)  # type: ignore[arg-type]
+            model = replace(config.model, activations_checkpoint_granularity=recompute, pipeline_cuts=None)
             variants = (
                 replace(config, model=model, data=replace(config.data, micro_batch_size=size)) for size in sizes
             )

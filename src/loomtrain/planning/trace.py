@@ -38,6 +38,7 @@ class Cost:
     """Of one part of the model on one tensor-parallel rank, for one micro-batch."""
 
     parameters: int
+    trained: int  # of those
     kept: int  # bytes, from its forward pass to its backward one
     peak: int  # bytes, at the worst moment of either
 
@@ -88,5 +89,6 @@ def _measure(run: Run, module: torch.nn.Module, forward: Callable[[], Tensor]) -
         with torch_private.LiveBytes() as live:
             result = forward()
             kept = live.now
-            result.backward(torch.empty_like(result))
-    return Cost(sum(parameter.numel() for parameter in module.parameters()), kept, live.peak)
+            result.requires_grad_().backward(torch.empty_like(result))
+    sizes = [(parameter.numel(), parameter.numel() * parameter.requires_grad) for parameter in module.parameters()]
+    return Cost(sum(size for size, _ in sizes), sum(trained for _, trained in sizes), kept, live.peak)

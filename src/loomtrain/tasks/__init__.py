@@ -6,7 +6,10 @@ from loomtrain.data.tokenizer import Tokenizer
 from loomtrain.tasks.base import Task
 from loomtrain.tasks.causal_lm import CausalLM
 from loomtrain.tasks.classification import Classification
+from loomtrain.tasks.indexed import IndexedLM
 from loomtrain.tasks.masked_lm import MaskedLM
+from loomtrain.tasks.preference import Dpo, Orpo
+from loomtrain.tasks.sft import Sft
 
 __all__ = ["Task", "create"]
 
@@ -14,4 +17,11 @@ _TASKS: dict[str, type[Task]] = {"causal_lm": CausalLM, "masked_lm": MaskedLM, "
 
 
 def create(config: Config, architecture: Architecture, tokenizer: Tokenizer | None) -> Task:
-    return _TASKS[config.task](config, architecture, tokenizer)
+    strategy = config.model_alignment_strategy
+    ways: list[tuple[object, type[Task]]] = [
+        (strategy.sft, Sft),
+        (strategy.dpo, Dpo),
+        (strategy.orpo, Orpo),
+        (config.data.data_prefix, IndexedLM),
+    ]
+    return next((kind for chosen, kind in ways if chosen), _TASKS[config.task])(config, architecture, tokenizer)

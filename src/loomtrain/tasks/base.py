@@ -14,6 +14,7 @@ from loomtrain.data.source import Source
 from loomtrain.data.store import Columns, Rows, Store
 from loomtrain.data.tokenizer import Tokenizer
 from loomtrain.errors import UserError
+from loomtrain.models.lora import Lora
 
 
 class Task(ABC):
@@ -21,7 +22,9 @@ class Task(ABC):
     keeps_head = True  # whether a pretrained head means what this task needs
     narrow = True  # few positions have a label
     full_length = False  # every example has seq_length tokens
+    sequences_in_example = 1  # of up to seq_length tokens
     sums = 2  # how many numbers `loss` returns
+    training_sums = 2  # with all of them, `metrics` are logged at each step too
 
     def __init__(self, config: Config, architecture: Architecture, tokenizer: Tokenizer | None) -> None:
         self.config, self.architecture, self.tokenizer = config, architecture, tokenizer
@@ -49,10 +52,18 @@ class Task(ABC):
         """What is worth showing once, after the last validation."""
         return None
 
+    @property
+    def lora(self) -> Lora | None:
+        if not (peft := self.config.model_alignment_strategy.peft):
+            return None
+        usual = ("q_proj", "v_proj") if self.architecture.causal else ("query", "value")
+        dropout = peft.lora_dropout if self.config.model.dropout is None else self.config.model.dropout
+        return Lora(peft.lora_rank, peft.lora_alpha, dropout, peft.lora_bias, peft.target_modules or usual)
+
     def flops(self, tokens: int, examples: int) -> float:
         """The useful arithmetic of a training step: matrix products, with nothing for padding or recomputation."""
         model = self.architecture
-        seen = tokens / examples / (2 if model.causal else 1)
+        seen = tokens / examples / self.sequences_in_example / (2 if model.causal else 1)
         attention = 2 * model.heads * model.head_size * seen
         return 6 * tokens * (model.layers * (model.block_size + attention) + head_size_of(self.config, model))
 
@@ -81,7 +92,8 @@ class Task(ABC):
             )
         if facts["cut"]:
             self.notices.append(
-                f"{facts['cut']:,} of the {len(store):,} rows of {source.location} were cut to {self.seq_length} "
+                f"{facts['cut']:,} of the {facts.get('examples', len(store)):,} rows of {source.location} were "
+                f"cut to {self.seq_length} "
                 "tokens."
             )
         self.contents[source.split] = facts["digest"]

@@ -20,9 +20,19 @@ from loomtrain.models.vocabulary import Logits
 from loomtrain.tasks.base import Task
 
 
-class LanguageTask(Task):
-    full_length = True
+class TokenLoss(Task):
     sums = 3
+
+    def loss(self, outputs: Logits, batch: MicroBatch) -> Tensor:
+        loss, hits = outputs.cross_entropy(batch.labels)
+        return torch.stack([loss, (batch.labels != IGNORE).sum(), hits])
+
+    def metrics(self, sums: np.ndarray) -> dict[str, float]:
+        return {"perplexity": math.exp(min(sums[0] / sums[1], 700))}
+
+
+class LanguageTask(TokenLoss):
+    full_length = True
 
     @abstractmethod
     def blocks(self, source: Source, tokenizer: Tokenizer) -> Blocks: ...
@@ -57,10 +67,3 @@ class LanguageTask(Task):
             raise UserError(f"{source.location} has nothing to predict: every label is {IGNORE}. Check its labels.")
         self.full_length &= store.facts["tokens"] == len(store) * self.seq_length
         return store
-
-    def loss(self, outputs: Logits, batch: MicroBatch) -> Tensor:
-        loss, hits = outputs.cross_entropy(batch.labels)
-        return torch.stack([loss, (batch.labels != IGNORE).sum(), hits])
-
-    def metrics(self, sums: np.ndarray) -> dict[str, float]:
-        return {"perplexity": math.exp(min(sums[0] / sums[1], 700))}

@@ -1,0 +1,225 @@
+"""NxDT's spellings, turned into ours before the config is parsed. docs/migration.md is the user's side of this file."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, get_args
+
+from loomtrain.config.compose import put, take
+from loomtrain.config.parse import members, shown
+from loomtrain.config.schema import Peft, Recomputed
+
+_ALIGNMENT = "model_alignment_strategy"
+_NEURON = """compiler_flags aync_exec_max_inflight_requests bucket_size_collectives neuron_rt_exec_timeout
+    neuron_experimental_compress_rg trainer.lnc trainer.sequential_move_factor model.fusions.softmax
+    model.fusions.flash_attention model.transpose_nki_inputs"""
+_WITHOUT_EFFECT = {
+    "trainer": """limit_test_batches logger enable_checkpointing enable_progress_bar enable_model_summary benchmark
+        use_distributed_sampler replace_sampler_ddp""",
+    "exp_manager": """log_local_rank_0_only save_xser load_xser save_bf16 ckpt_ptl_version
+        enable_recovery_time_instrumentation""",
+    "exp_manager.checkpoint_callback_params": "save_last filename model_parallel_size use_master_weights_in_ckpt",
+    "distributed_strategy": "token_shuffle_group_size",
+    "data": """index_mapping_dir skip_warmup num_workers dataloader_type validation_drop_last packing
+        pad_samples_to_global_batch_size""",
+    "data.tokenizer": "library delimiter sentencepiece_legacy use_fast",
+    "model": "qkv_linear fuse_qkv use_cpu_initialization apply_query_key_layer_scaling persist_layer_norm",
+    "model.optim": "capturable",
+    "precision": "master_weights fp32_grad_acc xla_use_bf16 xla_downcast_bf16 neuron_rt_stochastic_rounding_en "
+    "fp32_grads_cc",
+    f"{_ALIGNMENT}.dpo": "precompute_ref_log_probs",
+    f"{_ALIGNMENT}.peft": "lora_verbose save_lora_base merge_lora save_lora_config_adapter merge_sharded_lora "
+    "load_lora_from_ckpt",
+}
+# What makes Megatron's one model a Llama, and what it assumes where a file is silent.
+_LLAMA_OR_GPT = {
+    "activation": ("swiglu", "gelu"),
+    "normalization": ("rmsnorm", "layernorm"),
+    "position_embedding_type": ("rope", "learned_absolute"),
+    "transformer_block_type": ("pre_ln", "pre_ln"),
+    "rotary_percentage": (1, 1),
+}
+_MEGATRON_KEYS = {  # the key in config.json, and Megatron's default
+    "layernorm_epsilon": ("rms_norm_eps", 1e-5),
+    "share_embeddings_and_output_weights": ("tie_word_embeddings", True),
+    "has_bias": ("attention_bias", True),
+    "init_method_std": ("initializer_range", 0.02),
+    "use_scaled_init_method": ("scaled_init", True),
+    "position_freq_base": ("rope_theta", 10000.0),
+    "attention_dropout": ("attention_dropout", 0.0),
+    "hidden_dropout": ("hidden_dropout_prob", 0.1),
+    "ffn_dropout": ("ffn_dropout", 0.0),
+}
+_ABSENT: Any = object()
+
+
+@dataclass
+class Translation:
+    values: dict[str, Any]
+    problems: dict[str, str]
+    idle: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+
+    def drop(self, key: str) -> None:
+        if take(self.values, key, _ABSENT) is not _ABSENT:
+            self.idle.append(key)
+
+    def only(self, key: str, allowed: tuple[Any, ...], feature: str) -> None:
+        """Remove a key. Any value but the allowed ones asks for a feature that we lack."""
+        if (value := take(self.values, key)) is not None and value not in allowed:
+            self.lacks(key, value, feature)
+
+    def lacks(self, key: str, value: Any, feature: str) -> None:
+        asked = key if isinstance(value, dict) else f"{key}={shown(value)}"
+        self.problems[key] = (
+            f"{asked} asks for {feature}, which loomtrain does not have. This file cannot run as it is."
+        )
+
+    def get(self, key: str) -> Any:
+        value: Any = self.values
+        for name in key.split("."):
+            value = value.get(name) if isinstance(value, dict) else None
+        return value
+
+    def default(self, key: str, value: Any) -> None:
+        if self.get(key) is None:
+            put(self.values, key, value)
+
+
+def translate(values: dict[str, Any], problems: dict[str, str]) -> Translation:
+    """Changes `values` in place."""
+    file = Translation(values, problems)
+    source = take(values, "model_source")
+    if source not in (None, "hf", "megatron"):
+        problems["model_source"] = f"model_source={shown(source)} is not allowed. Use hf or megatron."
+    _refuse_missing_features(file, source)
+    _alignment(file)
+    if source == "megatron":
+        _megatron_model(file)
+    if source == "hf" and not file.get(_ALIGNMENT):
+        file.default("data.shuffle", False)
+    _tokenizer(file)
+    _precision(file)
+    _training(file)
+    for key in _NEURON.split():
+        if (value := take(values, key)) is not None:
+            put(values, "neuron", {key.rpartition(".")[2]: value})
+            file.idle.append(key)
+    for section, names in _WITHOUT_EFFECT.items():
+        for name in names.split():
+            file.drop(f"{section}.{name}")
+    if file.get("model.fusions") == {}:
+        take(values, "model.fusions")
+    return file
+
+
+def _places(values: Any, name: str, prefix: str = "") -> Iterator[str]:
+    """NxDT looks some keys up by name, in whatever section they stand."""
+    for key, value in list(values.items()) if isinstance(values, dict) else ():
+        if key == name:
+            yield prefix + name
+        elif key not in ("model_config", "neuron"):
+            yield from _places(value, name, f"{prefix}{key}.")
+
+
+def _refuse_missing_features(file: Translation, source: str | None) -> None:
+    for name, allowed in (("context_parallel_size", (1,)), ("ring_attention", (False,))):
+        for key in _places(file.values, name):
+            file.only(key, allowed, "context parallelism")
+    file.only("model.moe", (), "mixture of experts")
+    file.only("distributed_strategy.expert_model_parallel_size", (1,), "mixture of experts")
+    if source == "hf" and "mixtral" in str(file.get("name")) and "model.moe" not in file.problems:
+        file.lacks("name", file.get("name"), "Mixtral's mixture of experts")
+    file.only("model.sliding_window_size", (), "sliding-window attention")
+    file.only("data.data_impl", ("mmap",), "an index format other than mmap")
+    file.only("data.prompt_name", (), "promptsource templates")
+    file.only("trainer.accumulate_grad_batches", (1,), "accumulation apart from data.global_batch_size")
+    file.only("trainer.gradient_clip_algorithm", ("norm",), "clipping by value")
+    if file.get("model.optim.name") in ("novograd", "adafactor"):
+        file.only("model.optim.name", (), "an optimizer that needs whole tensors")
+
+
+def _alignment(file: Translation) -> None:
+    def gather(name: str, section: str) -> None:
+        for key in _places(file.values, name):
+            if not key.startswith(f"{_ALIGNMENT}.") or (section != _ALIGNMENT and key.count(".") == 1):
+                put(file.values, f"{section}.{name}", take(file.values, key))
+
+    for name in ("dpo", "orpo", "peft"):
+        gather(name, _ALIGNMENT)
+    for member in members(Peft):
+        gather(member.name, f"{_ALIGNMENT}.peft")
+    for method in ("dpo", "orpo"):
+        if file.get(f"{_ALIGNMENT}.{method}") is not None:
+            gather("max_prompt_length", f"{_ALIGNMENT}.{method}")
+    file.only(f"{_ALIGNMENT}.dpo.loss_type", ("sigmoid",), "a DPO loss other than sigmoid")
+    if take(file.values, "data.use_sft_style_data_module") and not file.get(_ALIGNMENT):
+        put(file.values, f"{_ALIGNMENT}.sft.packing", take(file.values, "data.packing", False))
+
+
+def _megatron_model(file: Translation) -> None:
+    chosen = {name: take(file.values, f"model.{name}", default) for name, (_, default) in _LLAMA_OR_GPT.items()}
+    if other := [name for name, value in chosen.items() if value != _LLAMA_OR_GPT[name][0]]:
+        file.lacks(f"model.{other[0]}", chosen[other[0]], "a GPT model")
+    hf: dict[str, Any] = {"model_type": "llama"}
+    for name, (key, default) in _MEGATRON_KEYS.items():
+        hf[key] = value = take(file.values, f"model.{name}", default)
+        if type(value) not in ((bool,) if isinstance(default, bool) else (int, float)) or value < 0:
+            file.problems[f"model.{name}"] = (
+                f"model.{name}={shown(value)} is not allowed. Give a value like {shown(default)}."
+            )
+            hf[key] = default
+    file.default("model.model_config", hf | {"mlp_bias": hf["attention_bias"]})
+    file.default("model.make_vocab_size_divisible_by", 128)
+    file.drop("model.rope_theta")
+
+
+def _tokenizer(file: Translation) -> None:
+    if model := take(file.values, "data.tokenizer.model"):
+        put(file.values, "data.tokenizer.type", model)
+    elif file.get("data.tokenizer.type") == "GPT2BPETokenizer":
+        put(
+            file.values,
+            "data.tokenizer.type",
+            None if file.get("data.tokenizer.vocab_file") else "openai-community/gpt2",
+        )
+
+
+def _precision(file: Translation) -> None:
+    kind = file.get("precision.type")
+    if kind == "manual":
+        casts = [str(take(file.values, f"precision.{name}")) for name in ("xla_use_bf16", "xla_downcast_bf16")]
+        exact = [take(file.values, f"precision.{name}") for name in ("master_weights", "fp32_grad_acc")]
+        put(file.values, "precision.type", "mixed_precision" if "1" in casts else "fp32")
+        rounds = "1" in casts and not all(exact)
+    else:
+        rounds = kind in ("bf16SR", "mixed_precisionSR", "mixed_precision_SR")
+        if rounds or kind == "autocast":
+            put(file.values, "precision.type", "mixed_precision")
+    if rounds:
+        file.notices.append(
+            f"precision.type={kind}: this device has no stochastic rounding, so master weights and gradients are fp32."
+        )
+
+
+def _training(file: Translation) -> None:
+    if take(file.values, "model.optim.sched.max_steps") not in (None, file.get("trainer.max_steps")):
+        file.idle.append("model.optim.sched.max_steps")
+    if isinstance(parts := file.get(key := "model.activations_checkpoint_recompute"), list):
+        put(file.values, key, [part for part in parts if part in get_args(Recomputed)])
+        file.idle += [f"{part} in {key}" for part in parts if part not in get_args(Recomputed)]
+    if isinstance(limit := file.get("trainer.max_time"), dict) and set(limit) <= {
+        "days",
+        "hours",
+        "minutes",
+        "seconds",
+    }:
+        put(
+            file.values,
+            "trainer.max_time",
+            ":".join(str(limit.get(unit, 0)) for unit in ("days", "hours", "minutes", "seconds")),
+        )
+    for name, kind in (("wandb", "WandbLogger"), ("mlflow", "MLFlowLogger")):
+        arguments = take(file.values, f"exp_manager.{name}_logger_kwargs") or {}
+        if take(file.values, f"exp_manager.create_{name}_logger"):
+            entry = {"_target_": f"pytorch_lightning.loggers.{kind}", **arguments}
+            put(file.values, "trainer.loggers", [*(file.get("trainer.loggers") or ()), entry])

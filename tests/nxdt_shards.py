@@ -1,0 +1,98 @@
+"""Cuts a `transformers` Llama into the files that NxDT would write."""
+
+import sys
+import types
+from unittest import mock
+
+import torch
+
+
+def cut(model, folder, *, tp, pp=1, qkv="split", copies=1, hardware="trn2", xser=False):
+    config, whole = model.config, model.state_dict()
+    size, heads, kv_heads = config.head_dim, config.num_attention_heads, config.num_key_value_heads
+    group = heads // (kv_heads * copies)
+    if hardware == "trn1":
+        kv_order = [head for _ in range(copies) for head in range(kv_heads)]
+        query_order = [
+            (k * copies + c) * group + j for c in range(copies) for k in range(kv_heads) for j in range(group)
+        ]
+    else:
+        kv_order, query_order = [head for head in range(kv_heads) for _ in range(copies)], list(range(heads))
+
+    def of_heads(matrix, order, rank):
+        return [
+            matrix[head * size : (head + 1) * size]
+            for head in order[rank * len(order) // tp : (rank + 1) * len(order) // tp]
+        ]
+
+    def layer(number, rank):
+        def weight(name):
+            return whole[f"model.layers.{number}.{name}.weight"]
+
+        q = of_heads(weight("self_attn.q_proj"), query_order, rank)
+        k, v = (of_heads(weight(f"self_attn.{name}_proj"), kv_order, rank) for name in "kv")
+        out = torch.cat(of_heads(weight("self_attn.o_proj").T, query_order, rank)).T
+        gate_up = torch.cat([weight(f"mlp.{name}_proj").chunk(tp)[rank] for name in ("gate", "up")])
+        down = weight("mlp.down_proj").chunk(tp, 1)[rank]
+        norms = {f"{name}.weight": weight(name) for name in ("input_layernorm", "post_attention_layernorm")}
+        if qkv == "megatron":
+            mixed = (
+                {"query_key_value": zip(q, k, v, strict=False)}
+                if heads == kv_heads
+                else {"query": zip(q), "key_value": zip(k, v, strict=True)}
+            )
+            parts = {
+                f"self_attention.{name}.weight": torch.cat([each for head in rows for each in head])
+                for name, rows in mixed.items()
+            }
+            parts |= {
+                "self_attention.dense.weight": out,
+                "mlp.dense_h_to_4h.weight": gate_up,
+                "mlp.dense_4h_to_h.weight": down,
+            }
+            return {f"language_model.encoder.layers.{number}.{name}": each for name, each in (parts | norms).items()}
+        attention = {
+            "split": {"q_proj.weight": q, "k_proj.weight": k, "v_proj.weight": v},
+            "linear": {"qkv_proj.weight_q": q, "qkv_proj.weight_k": k, "qkv_proj.weight_v": v},
+            "fused_linear": {"qkv_proj.weight_qkv": q + k + v},
+            "fused": {"qkv_proj.weight": q + k + v},
+        }[qkv]
+        parts = {f"self_attn.{name}": torch.cat(rows) for name, rows in attention.items()}
+        parts |= {"self_attn.o_proj.weight": out, "mlp.gate_up_proj.weight": gate_up, "mlp.down_proj.weight": down}
+        return {f"model.layers.{number}.{name}": each for name, each in (parts | norms).items()}
+
+    def rows(name, rank):
+        return torch.nn.functional.pad(whole[name], (0, 0, 0, -config.vocab_size % tp)).chunk(tp)[rank]
+
+    names = ("model.embed_tokens.weight", "model.norm.weight", "lm_head.weight")
+    if qkv == "megatron":
+        names = [
+            f"language_model.{name}.weight"
+            for name in ("embedding.word_embeddings", "encoder.final_layernorm", "output_layer")
+        ]
+    (folder / "model").mkdir(parents=True)
+    for rank in range(tp):
+        for stage in range(pp):
+            numbers = range(stage * config.num_hidden_layers // pp, (stage + 1) * config.num_hidden_layers // pp)
+            state = {name: each for number in numbers for name, each in layer(number, rank).items()}
+            if stage == 0:
+                state[names[0]] = rows("model.embed_tokens.weight", rank)
+            if stage == pp - 1:
+                state |= {names[1]: whole["model.norm.weight"], names[2]: rows("lm_head.weight", rank)}
+            path = folder / f"model/dp_rank_00_tp_rank_{rank:02}_pp_rank_{stage:02}.pt"
+            (_save_xser if xser else torch.save)({name: each.clone() for name, each in state.items()}, path)
+    for marker in ("checkpoint", "done"):
+        (folder / marker).write_text("1")
+    return folder
+
+
+def _save_xser(state, path):
+    module = types.ModuleType("torch_xla.utils.serialization")
+    module.TensorReference = type("TensorReference", (), {"__module__": module.__name__})
+    path.with_suffix(".pt.tensors").mkdir()
+    for number, (name, tensor) in enumerate(state.items()):
+        torch.save(tensor, path.with_suffix(".pt.tensors") / f"tensor_{number}.pt")
+        state[name] = module.TensorReference()
+        state[name].tid = number
+    with mock.patch.dict(sys.modules, dict.fromkeys(["torch_xla", "torch_xla.utils", module.__name__], module)):
+        torch.save(state, path)
