@@ -1,3 +1,5 @@
+# `pre-commit install` hooks these before a push: the tests take too long for every commit.
+default_install_hook_types: [pre-push]
 repos:
   - repo: local
     hooks:

@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -143,7 +144,8 @@ def test_kill_9_at_random_moments_ends_in_the_unbroken_weights(zoo, kills):
             job.until(Path("run/checkpoints/.unfinished").exists)
         ranks = job.ranks()
         for victim in chance.choice([[job], ranks[:1], ranks[1:], [job, *ranks]]):
-            os.kill(victim.pid, signal.SIGKILL)
+            with suppress(ProcessLookupError):  # it may have followed the launcher already
+                os.kill(victim.pid, signal.SIGKILL)
         in_saves += Path("run/checkpoints/.unfinished").exists()
         assert job.wait().status != 0 and gone(ranks)
     assert in_saves >= kills // 4

@@ -32,6 +32,7 @@ def main(words: Sequence[str] | None = None) -> int:
         command.add_arguments(choices.add_parser(name, help=command.HELP, description=command.HELP))
     name = words[0] if words and words[0] in COMMANDS else parser.parse_args(words).command
     arguments = choices.choices[name].parse_intermixed_args(words[1:])  # options may stand between overrides
+    console.quiet_libraries()
     try:
         return COMMANDS[name].main(arguments)
     except (UserError, RunError) as error:

@@ -27,7 +27,8 @@ _transcript: io.TextIOBase = io.StringIO()
 
 def quiet_libraries() -> None:
     """Call before the libraries are imported. LOOMTRAIN_DEBUG=1 lets them speak."""
-    os.environ.update(_QUIET_LIBRARIES | dict(os.environ))
+    bars = {} if sys.stderr.isatty() else {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    os.environ.update(_QUIET_LIBRARIES | bars | dict(os.environ))
     if not os.environ.get("LOOMTRAIN_DEBUG"):
         warnings.showwarning = lambda *args, **kwargs: None
         logging.disable(logging.WARNING)

@@ -63,9 +63,7 @@ def find_start(run: Run, directory: RunDirectory, shelf: Shelf) -> tuple[Checkpo
     manager, hosts = run.config.exp_manager, run.mesh.hosts
     earlier, own = hosts.from_first(directory.earlier), shelf.newest()
     if directory.names_own_checkpoint and own and not run.config.model.weight_init_only:
-        if own.state["trains"] == identity(run.config) and _same_data(
-            run, own
-        ):  # the job that named it has been here already
+        if own.state["trains"] == identity(run.config) and _same_data(run, own):  # a requeue of the job that named it
             return own, True
         named = open_checkpoint(manager.resume_from_checkpoint or "", hosts)
         if named.state["step"] < own.state["step"]:

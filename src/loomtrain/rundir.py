@@ -97,11 +97,14 @@ class RunDirectory:
     def write_summary(self, summary: dict[str, Any]) -> None:
         write_whole(self.path / "summary.json", json.dumps(_finite(summary), indent=2) + "\n")
 
-    def write_ending(self, error: Exception) -> None:
+    def write_ending(self, error: Exception, ranks_are_gone: bool) -> None:
         """For a run that began, and whose ranks could not write its summary."""
         metrics = self.path / "metrics.jsonl"
         if not metrics.exists() or self.summary():
             return
+        if ranks_are_gone:
+            with locked(self.path / ".lock", patience=0):
+                pass  # it raises if the directory is another job's
         last: dict[str, Any] = {"global_step": 0}
         for line in metrics.read_text().split("\n")[:-1]:
             last |= json.loads(line)

@@ -1,7 +1,6 @@
 """A folder on a disk or in an object store, through fsspec, with checksums and retries."""
 
 import errno
-import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager

@@ -24,7 +24,6 @@ def main(arguments: Namespace) -> int:
     config = config_from(arguments, _problems)
     if (place := launched_place()) and place.rank:
         return 0  # one process does it for all
-    console.quiet_libraries()
     from loomtrain import ahead, devices
     from loomtrain.launch.local import Supervisor
     from loomtrain.rehearsal import task_of

@@ -1,6 +1,5 @@
 from argparse import Namespace
 
-from loomtrain import console
 from loomtrain.commands.arguments import add_config, config_from
 from loomtrain.config import Config
 from loomtrain.config.check import data_problems
@@ -15,7 +14,6 @@ add_arguments = add_config
 
 def main(arguments: Namespace) -> int:
     config = config_from(arguments, _problems)
-    console.quiet_libraries()
     from loomtrain.lightning.scoring import score
 
     return 0 if launch(config, score) else INTERRUPTED

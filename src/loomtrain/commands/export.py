@@ -24,7 +24,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def main(arguments: Namespace) -> int:
     out = require_new(arguments.out)
-    console.quiet_libraries()
     from loomtrain.checkpoint.imported import is_nxdt
 
     source = arguments.source if "://" in arguments.source else str(Path(arguments.source).resolve())

@@ -32,7 +32,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def main(arguments: Namespace) -> int:
     config = config_from(arguments, lambda config: problems_of(config, None))
-    console.quiet_libraries()
     console.speak_if(not arguments.json)
     from loomtrain import devices, models
     from loomtrain.planning.estimate import estimate, fitting_layouts

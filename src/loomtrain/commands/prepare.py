@@ -18,7 +18,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 def main(arguments: Namespace) -> int:
     out = require_new(arguments.out)
     config = config_from(arguments, lambda config: [*problems_of(config, None), *data_problems(config)])
-    console.quiet_libraries()
     from loomtrain import tasks
     from loomtrain.config.derive import architecture_of
     from loomtrain.data.dataset import save_dataset

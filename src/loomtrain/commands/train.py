@@ -9,6 +9,7 @@ from loomtrain.config.check import data_problems, problems_of
 from loomtrain.config.load import to_yaml
 from loomtrain.errors import INTERRUPTED, UserError
 from loomtrain.launch import launch, problems_here
+from loomtrain.launch.place import launched_place
 from loomtrain.rundir import RunDirectory
 
 HELP = "Train a model."
@@ -40,5 +41,5 @@ def train(config: Config) -> dict[str, Any]:
         raise
     except Exception as error:
         with suppress(OSError):  # such as the full disk that ended the run
-            RunDirectory(config).write_ending(error)
+            RunDirectory(config).write_ending(error, ranks_are_gone=not launched_place())
         raise

@@ -4,7 +4,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from loomtrain import console
 from loomtrain.commands import train
 from loomtrain.commands.arguments import add_config, config_from
 from loomtrain.config.schema import Precision
@@ -25,7 +24,6 @@ def main(arguments: Namespace) -> int:
     config = config_from(arguments, train.problems)
     # Dropout differs by layout on purpose, and bf16's rounding would hide a real fault.
     config = replace(config, model=replace(config.model, dropout=0.0), precision=Precision("fp32"))
-    console.quiet_libraries()
     from loomtrain.verification import verify
 
     # In the working directory, since every node must see it.

@@ -33,7 +33,6 @@ def problems_here(config: Config) -> Iterable[str]:
 def launch(config: Config, work: Callable[..., T], *, restarts: int = 0) -> T:
     """Call `work(run, stop)` on every rank, and return what the first one returns."""
     started = time.time()
-    console.quiet_libraries()
     from loomtrain import devices
     from loomtrain.launch.local import Supervisor
     from loomtrain.launch.rank import Job, join

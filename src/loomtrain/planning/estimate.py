@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, replace
 
 from loomtrain.config import Config
-from loomtrain.config.check import PP, TP, workable_layouts
 from loomtrain.config.derive import micro_batch_size_of, stages_of
+from loomtrain.config.layouts import PP, TP, workable_layouts
 from loomtrain.hardware import Hardware
 from loomtrain.layout import Layout
 from loomtrain.optim.optimizers import moments_of
