@@ -22,7 +22,7 @@ def test_any_key_can_be_overridden_and_the_result_is_frozen(zoo):
         zoo.config("llama").read_text().replace("0.001", "1e-4") + "name: n${trainer.max_restarts}"
     )
     config = load_config(
-        "flat", ["model.optim.sched.min_lr=1e-5", "+seed=3", "trainer.max_steps=1e3", "data.text_column=007"]
+        "flat", ["model.optim.sched.min_lr=1e-5", "+seed='3'", "trainer.max_steps=1e3", "data.text_column=007"]
     )
     assert (config.model.optim.lr, config.model.optim.sched.min_lr, config.seed) == (1e-4, 1e-5, 3)
     assert (config.trainer.max_steps, config.data.text_column, config.name) == (1000, "007", "n0")

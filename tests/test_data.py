@@ -82,6 +82,7 @@ def test_a_file_without_a_header_and_a_glob(tmp_path):
         ("a.csv", 'text,label\n"w1\nw2",calm\nw1, w2,glad\n', r"a.csv, line 4 has 3 fields for 2"),
         ("a.csv", "text,label\nw1,calm\nw2, \n", r"a.csv, line 3 has an empty label"),
         ("a.csv", "text,label\nw1\n", r"a.csv, line 2 has 1 of the 2 fields"),
+        ("a.csv", "My tickets\ntext,label\nw1,calm\n", r"If 'My tickets' is a title"),
         ("a.csv", "text,label\n", r"a.csv has no rows"),
         ("a.csv", "text,label\nw1,x\nw2,x\n", r"has 1 different labels"),
         ("a.tsv", 'text\tlabel\n"w1\tcalm\nw2\tglad\nw3"\tcalm\n', r"a.tsv, line 2 opens a quote"),

@@ -65,7 +65,8 @@ def test_published_models_match_transformers(tmp_path, recipe, task, kind):
     plain = "model.dropout=0", "precision=fp32", "compile.enabled=false", "data.val_dir=null"
     run = run_of(recipe, f"task={task}", f"data.train_dir={data}", *sizes, *plain)
     names = {"label2id": {"0": 0, "1": 1}} if task == "classification" else {}
-    model = getattr(transformers, kind).from_pretrained(run.config.model.pretrained, dtype=torch.float32, **names)
+    # In float64: at these sizes its own fp32 gradients are off by up to ten times our tolerance.
+    model = getattr(transformers, kind).from_pretrained(run.config.model.pretrained, dtype=torch.float64, **names)
     for name, parameter in run.stepper.model.named_parameters():
         if name not in run.inputs.pretrained.found:  # a new head
             model.get_parameter(run.stepper.model.hugging_face_names(name)[0]).data.copy_(parameter)

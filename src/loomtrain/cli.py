@@ -6,6 +6,7 @@ import time
 from argparse import ArgumentParser
 from collections.abc import Sequence
 from importlib.metadata import version
+from io import TextIOWrapper
 
 from loomtrain import console
 from loomtrain.commands import compile, evaluate, export, plan, prepare, train, verify
@@ -33,6 +34,8 @@ def main(words: Sequence[str] | None = None) -> int:
     name = words[0] if words and words[0] in COMMANDS else parser.parse_args(words).command
     arguments = choices.choices[name].parse_intermixed_args(words[1:])  # options may stand between overrides
     console.quiet_libraries()
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # labels may not fit the terminal's encoding
     try:
         return COMMANDS[name].main(arguments)
     except (UserError, RunError) as error:

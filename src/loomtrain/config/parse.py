@@ -137,6 +137,8 @@ def _convert(kind: Any, value: Any) -> Any:
             return tuple(_convert(arguments[0], item) for item in value)
         if type(value) is (origin or option) and value != "":
             return value
+    if type(value) is str and value and {int, float} & set(options(kind)):  # quoted, or from ${oc.env:...}
+        return _convert(kind, int(value) if value.isdigit() else float(value))
     if type(value) is int and float in options(kind):
         return float(value)
     if type(value) is float and value.is_integer() and int in options(kind):  # 1e4 steps

@@ -34,10 +34,12 @@ def read_delimited(path: Path, dialect: Dialect) -> Iterator[Row]:
         if index == 0 and len(fields) == len(columns) and all(map(same_name, fields, columns)):
             continue  # it has a header after all
         if any(fields[len(columns) :]):  # empty ones at the right are a spreadsheet's habit
-            raise UserError(
-                f"{where} has {len(fields)} fields for {len(columns)} columns. Put quotes around a text that holds "
-                f"{delimiter!r}{'' if quoting else ', and set data.quoting=true'}."
+            fix = (
+                f"Put quotes around a text that holds {delimiter!r}{'' if quoting else ', and set data.quoting=true'}."
             )
+            if index == 1 and not dialect.columns:
+                fix += f" If {columns[0][:40]!r} is a title and not the header, remove all above the header."
+            raise UserError(f"{where} has {len(fields)} fields for {len(columns)} columns. {fix}")
         if len(fields) < len(columns):
             raise UserError(f"{where} has {len(fields)} of the {len(columns)} fields. Complete or remove the row.")
         yield Row(where, dict(zip(columns, fields, strict=False)))

@@ -47,6 +47,8 @@ class Classification(Task):
         columns = [data.text_column, data.text_pair_column, column]
         recipe = ["classes", columns, self.seq_length, self.architecture.causal, tokenizer and tokenizer.folder.name]
         store = self.checked(encoded(source, recipe, encode), source)
+        if empty := store.facts.get("empty"):
+            self.notices.append(f"{empty:,} of the {len(store):,} texts of {source.location} are empty.")
         if not self.classes:
             self._choose([label for label, _ in store.facts["first_seen"]], declared, source)
         return Labelled.of(store, self.classes, self.by_number)
@@ -67,6 +69,7 @@ class Classification(Task):
             for index, (_, label, where) in enumerate(group):
                 if not result["input_ids"][index]:
                     raise UserError(f"{where} has an empty text. Fill it in or remove the row.")
+                facts["empty"] = facts.get("empty", 0) + (not texts[0][index].strip())
                 facts["cut"] += bool(result.encodings[index].overflowing)
                 row = {"tokens": result["input_ids"][index], "label": [label]}
                 if "token_type_ids" in result:
