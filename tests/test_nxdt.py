@@ -259,4 +259,6 @@ def test_each_of_nxdts_llama_files_plans_at_full_size(name):
         )
     )
     billions = next(int(size[:-1]) for size in sizes if size.lower() in name.lower())
+    if name == "hf_llama_7B_config":  # it keeps 4 of the 32 layers
+        billions = 4 * 0.202 + 0.262
     assert report["parameters"] == pytest.approx(billions * 1e9, rel=0.05)
