@@ -13,7 +13,7 @@ from single import examples_of, run_of
 from whole import joined
 from zoo import load, write_rows
 
-from loomtrain import cli
+from loomtrain import cli, torch_private
 from loomtrain.checkpoint.snapshot import weight_pieces
 from loomtrain.parallel import buckets
 from loomtrain.parallel.shards import extent
@@ -215,6 +215,21 @@ def test_buckets_are_reduced_during_the_last_backward_pass(zoo):
     result, early, count = Process(with_small_buckets, [str(zoo.config("llama")), "parallel=dp2"]).wait().value
     assert early == count > 10
     assert_same_training(result, traced(zoo.config("llama")))
+
+
+def peak_of_tensors(run, stop):
+    batches = run.training_batch(0)
+    with torch_private.LiveBytes() as live:
+        run.stepper.gradients(batches, 0)
+    return run.mesh.hosts.collect(live.peak)
+
+
+@pytest.mark.parametrize("layout", ["tp2", "pp2"])
+def test_tensors_do_not_pile_up_with_the_micro_batches(zoo, tmp_path, layout):
+    data = write_rows(tmp_path / "rows.jsonl", [{"input_ids": list(range(19))}] * 40)
+    words = zoo.config("llama"), f"data.train_dir={data}", "data.micro_batch_size=1", f"parallel={layout}"
+    few, many = (on_ranks((*words, f"data.global_batch_size={count}"), peak_of_tensors) for count in (4, 40))
+    assert many == pytest.approx(few, abs=2 * 19 * 32 * 4)  # a transfer or two may still be on its way
 
 
 def without_the_sum_over_copies(words):
