@@ -42,11 +42,8 @@ def main() -> None:
         print(f"dp2: {off / MB:,.0f} MB, with ZeRO-1 {on / MB:,.0f} MB: {saved:.0%} of the moments saved", flush=True)
 
         # Plain SGD has no moments, so one step shows any growth, and at its largest share.
-        for layout in ("pp2", "tp2"):
-            few, many = (
-                above_idle(count, 1, f"parallel={layout}", "optim=sgd", "model.optim.momentum=0") for count in (4, 40)
-            )
-            print(f"{layout} with SGD: {few / MB:,.0f} MB for 4 micro-batches, {many / MB:,.0f} MB for 40", flush=True)
+        few, many = (above_idle(count, 1, "parallel=pp2", "optim=sgd", "model.optim.momentum=0") for count in (4, 40))
+        print(f"pp2 with SGD: {few / MB:,.0f} MB for 4 micro-batches, {many / MB:,.0f} MB for 40")
 
 
 if __name__ == "__main__":
