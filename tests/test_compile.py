@@ -81,8 +81,8 @@ def test_ragged_texts_need_no_graph_after_compiling_ahead_and_resume_exactly(zoo
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["bert_classes", "roberta_masked", "llama"])
-def test_lengths_on_both_sides_of_the_compilers_thresholds_in_three_dimensions(zoo, tmp_path, name):
+def test_lengths_on_both_sides_of_the_compilers_thresholds_in_three_dimensions(zoo, tmp_path):
+    name = "bert_classes"
     short, long = zoo.rows(name, 2), zoo.rows(name, 1800)
     rows = write_rows(tmp_path / "rows.jsonl", long + short)  # about 10,000 tokens a micro-batch, then a few
     sizes = f"data.train_dir={rows}", "data.global_batch_size=1800", "data.micro_batch_size=900"

@@ -7,6 +7,7 @@ import torch
 from processes import Process
 
 from loomtrain import torch_private
+from loomtrain.compilation.blocks import Half
 
 
 def test_bf16_is_native_where_the_cpu_says_so():
@@ -52,3 +53,12 @@ def test_the_backward_graph_is_compiled_ahead_and_counted(tmp_path):
         ("not run", (2, 0)),
         ("not run", (0, 2)),
     ]
+
+
+def test_the_typical_length_lies_on_the_real_ones_side_of_inductors_threshold():
+    limit = torch_private.LONG_SUM
+    assert f"chunk_size = {limit}" in (Path(torch.__file__).parent / "_inductor/codegen/cpp.py").read_text()
+    for ranks in (1, 2, 3, 32):
+        for tokens in (2, limit // ranks, limit // ranks + 1, limit, limit + 1, 10 * limit):
+            typical = Half("finish", True, ranks)._typical(tokens)
+            assert (typical > limit, typical * ranks > limit) == (tokens > limit, tokens * ranks > limit)

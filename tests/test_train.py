@@ -57,6 +57,7 @@ def on_a_terminal(words):
     with Path("screen").open("wb") as screen:
         copier = subprocess.Popen(["cat"], stdin=reader, stdout=screen, stderr=subprocess.DEVNULL)
     os.dup2(writer, 1)
+    sys.stdout = os.fdopen(1, "w", closefd=False)
     status = cli.main(words)
     os.close(writer)
     os.dup2(2, 1)

@@ -16,7 +16,7 @@ from loomtrain.data.batch import Shape
 from loomtrain.models import Model
 from loomtrain.parallel.mesh import Mesh
 
-_TYPICAL_TOKENS = 1024
+_LONG = torch_private.LONG_SUM
 _OF_A_BLOCK = """family hidden_size ffn_size heads kv_heads head_size activation norm_eps attention_bias mlp_bias
     hidden_dropout ffn_dropout"""
 
@@ -25,18 +25,30 @@ _OF_A_BLOCK = """family hidden_size ffn_size heads kv_heads head_size activation
 class Half:
     name: str
     varies: bool  # in its number of tokens
+    ranks: int  # that share the tokens
 
     def mark(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        """The first input has this rank's tokens; another may have those of all ranks."""
         for tensor in inputs if self.varies else ():
-            torch_private.mark_length_dynamic(tensor, _TYPICAL_TOKENS * len(tensor) // len(inputs[0]))
+            torch_private.mark_length_dynamic(tensor, self._typical(len(inputs[0])) * len(tensor) // len(inputs[0]))
         return inputs
+
+    def _typical(self, tokens: int) -> int:
+        """The length to tune the graph for: the same whichever is met first, so a resumed run gets the same graph.
+
+        The compiler makes its choices for this length, so it must lie on the real one's side of every threshold.
+        """
+        if tokens * self.ranks <= _LONG:
+            return max(2, _LONG // 4 // self.ranks)
+        return _LONG if tokens <= _LONG else 2 * _LONG
 
 
 def wrap_halves(model: Model, shape: Shape, call: Callable[..., Any]) -> None:
     """Make the blocks run `call(half, plain method, *inputs)` in place of each half."""
     for layer, block in model.blocks.items():
         narrows = shape.narrow and int(layer) == model.architecture.layers - 1
-        for half in (Half("project", not shape.fixed), Half("finish", narrows or not shape.fixed)):
+        for name, varies in (("project", not shape.fixed), ("finish", narrows or not shape.fixed)):
+            half = Half(name, varies, shape.multiple)
             setattr(block, half.name, partial(call, half, getattr(block, half.name)))
 
 
