@@ -60,5 +60,5 @@ def test_the_typical_length_lies_on_the_real_ones_side_of_inductors_threshold():
     assert f"chunk_size = {limit}" in (Path(torch.__file__).parent / "_inductor/codegen/cpp.py").read_text()
     for ranks in (1, 2, 3, 32):
         for tokens in (2, limit // ranks, limit // ranks + 1, limit, limit + 1, 10 * limit):
-            typical = Half("finish", True, ranks)._typical(tokens)
+            typical = Half("finish", True, ranks).typical(tokens)
             assert (typical > limit, typical * ranks > limit) == (tokens > limit, tokens * ranks > limit)

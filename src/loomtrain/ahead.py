@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -89,10 +90,11 @@ def compile_piece(target: Target, piece: Piece, place: int) -> Compiled:
 
     try:
         run.stepper.model.train(piece.training)
-        compiled = device.compile(next(iter(calls.values()))[0], instead_of_running)
-        for _, inputs in calls.values():
-            with suppress(_Done), torch.set_grad_enabled(piece.training):
-                compiled(*piece.half.mark(inputs))
+        for _, alike in groupby(calls.values(), lambda call: piece.half.typical(len(call[1][0]))):
+            torch.compiler.reset()  # a run may meet any class of lengths first, and tunes its graph for that one
+            for plain, inputs in alike:
+                with suppress(_Done), torch.set_grad_enabled(piece.training):
+                    device.compile(plain, instead_of_running)(*piece.half.mark(inputs))
     except torch_private.compiler_error() as error:
         raise RunError(
             f"{str(error).strip().splitlines()[0]}\nInstall a C++ compiler, or set compile.enabled=false."

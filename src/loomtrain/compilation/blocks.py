@@ -30,10 +30,10 @@ class Half:
     def mark(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         """The first input has this rank's tokens; another may have those of all ranks."""
         for tensor in inputs if self.varies else ():
-            torch_private.mark_length_dynamic(tensor, self._typical(len(inputs[0])) * len(tensor) // len(inputs[0]))
+            torch_private.mark_length_dynamic(tensor, self.typical(len(inputs[0])) * len(tensor) // len(inputs[0]))
         return inputs
 
-    def _typical(self, tokens: int) -> int:
+    def typical(self, tokens: int) -> int:
         """The length to tune the graph for: the same whichever is met first, so a resumed run gets the same graph.
 
         The compiler makes its choices for this length, so it must lie on the real one's side of every threshold.
