@@ -92,9 +92,10 @@ def compile_piece(target: Target, piece: Piece, place: int) -> Compiled:
         run.stepper.model.train(piece.training)
         for _, alike in groupby(calls.values(), lambda call: piece.half.typical(len(call[1][0]))):
             torch.compiler.reset()  # a run may meet any class of lengths first, and tunes its graph for that one
-            for plain, inputs in alike:
+            compiled = device.compile(next(iter(calls.values()))[0], instead_of_running)
+            for _, inputs in alike:
                 with suppress(_Done), torch.set_grad_enabled(piece.training):
-                    device.compile(plain, instead_of_running)(*piece.half.mark(inputs))
+                    compiled(*piece.half.mark(inputs))
     except torch_private.compiler_error() as error:
         raise RunError(
             f"{str(error).strip().splitlines()[0]}\nInstall a C++ compiler, or set compile.enabled=false."
