@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Makes .venv/ with loomtrain in it, once, under a lock. An argument names extras: scripts/venv.sh dev,s3
+# Makes .venv/ with loomtrain in it, once, under a lock. An argument names extras: scripts/venv.sh dev,ray,s3
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 extras=${1:-}

@@ -21,7 +21,7 @@ CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     [
         "loomtrain.lightning.session",
-        "loomtrain.launch.local",
+        "loomtrain.launch.node",
         "datasets",
         "psutil",
         "pytest",

@@ -3,8 +3,7 @@
 import numpy as np
 import torch
 
-from loomtrain import load_config
-from loomtrain.devices.cpu import Cpu
+from loomtrain import devices, load_config
 from loomtrain.inputs import gather_inputs
 from loomtrain.layout import Layout
 from loomtrain.parallel.mesh import Mesh
@@ -18,7 +17,7 @@ def inputs_of(path, *overrides):
 
 def run_of(path, *overrides):
     config = load_config(path, overrides)
-    run = build(config, gather_inputs(config), Mesh(Layout(), 0, Cpu(0, 1, True), 1, 60))
+    run = build(config, gather_inputs(config), Mesh(Layout(), 0, devices.select(config)(0, 1, True), 1, 60))
     run.stepper.buckets.fill(run.read_first_weights)
     return run
 
@@ -34,7 +33,10 @@ def logits_of(run, batch):
     model, architecture = run.stepper.model.eval(), run.inputs.task.architecture
     with torch.no_grad():
         out = model(
-            range(architecture.layers), None, batch, run.mesh.device.attention(batch.lengths, architecture.causal)
+            range(architecture.layers),
+            None,
+            batch,
+            run.mesh.device.attention(batch.lengths, architecture.causal, batch.grid),
         )
         return (
             out if torch.is_tensor(out) else torch.nn.functional.linear(out.hidden, out.output.weight, out.output.bias)

@@ -158,14 +158,14 @@ def plain_loss(method, model, reference, rows):
 def after_shrinking(run, stop):
     """The loss and gradients once the weights differ from the starting ones."""
     resume.load(run, None, False)
-    run.stepper.buckets.fill(lambda piece: piece.tensor.mul_(0.9))
+    run.stepper.buckets.fill(lambda piece: (run.read_first_weights(piece), piece.tensor.mul_(0.9)))
     return run.stepper.gradients(run.training_batch(0), 0).loss, joined(run, gradient_pieces(run)), run.order.size
 
 
-@pytest.mark.parametrize("layout", ["single", "tp2_pp2"])
+@pytest.mark.parametrize("layout", ["single", "tp2_pp2", "tp2 trainer.portable=true data.global_batch_size=16"])
 @pytest.mark.parametrize("method", ["sft.packing=false", "sft.packing=true", "dpo.kl_beta=0.3", "orpo.beta=0.3"])
 def test_losses_and_gradients_equal_a_plain_computation(zoo, words, method, layout):
-    settings = words(pairs(), f"{ALIGN}.{method}", f"parallel={layout}", "trainer.gradient_clip_val=null")
+    settings = words(pairs(), f"{ALIGN}.{method}", *f"parallel={layout}".split(), "trainer.gradient_clip_val=null")
     loss, gradients, examples = on_ranks(settings, after_shrinking)
     model, reference = (load("llama", zoo.folder("llama_tied")) for _ in range(2))
     for parameter in model.parameters():

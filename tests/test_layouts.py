@@ -9,6 +9,7 @@ import pytest
 import torch
 from oracle import assert_identical, assert_rounding
 from processes import Process, command, metrics, on_ranks
+from rules import allow_only_portable_collectives
 from single import examples_of, run_of
 from whole import joined
 from zoo import load, write_rows
@@ -47,10 +48,10 @@ def five_steps(run, stop):
     first = weights = joined(run, weight_pieces(stepper.buckets))
     for step in range(5):
         outcome = stepper.gradients(run.training_batch(step), step)
-        assert len(set(run.mesh.hosts.collect(outcome))) == 1
+        assert len(set(run.mesh.hosts.collect(tuple(outcome.figures.tolist())))) == 1
         steps.append({"loss": outcome.loss, "norm": outcome.gradient_norm, **joined(run, gradient_pieces(run))})
         run.set_learning_rate(step)
-        stepper.update(outcome, run.optimizer.step)
+        stepper.update(outcome)
         weights = joined(run, weight_pieces(stepper.buckets))
         assert_copies_are_current(run, weights)
     sums = sum(
@@ -79,6 +80,33 @@ def assert_same_training(actual, expected):
 def test_a_layout_trains_what_one_device_trains(zoo, name, layout):
     words = zoo.config(name), *zoo.from_seed(name)
     assert_same_training(traced(*words, *LAYOUTS[layout]), traced(*words))
+
+
+def five_portable_steps(run, stop):
+    allow_only_portable_collectives()
+    return five_steps(run, stop)
+
+
+@pytest.mark.parametrize("layout", ["single", *LAYOUTS])
+@pytest.mark.parametrize("name", ["llama", "llama_tied", "bert_classes", "roberta_masked"])
+def test_so_does_it_under_the_accelerators_rules(zoo, name, layout):
+    words = zoo.config(name), *zoo.from_seed(name)
+    portable = on_ranks((*words, *LAYOUTS.get(layout, ()), "trainer.portable=true"), five_portable_steps)
+    assert_same_training(portable, traced(*words))
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        f"trainer.devices=4 {PP}=4",
+        f"trainer.devices=3 {PP}=3 distributed_strategy.virtual_pipeline_model_parallel_size=2",  # a ring
+        "parallel=tp2_pp2 model.activations_checkpoint_granularity=full",
+    ],
+)
+def test_longer_pipelines_under_the_accelerators_rules(zoo, overrides):
+    words = zoo.config("llama_tied"), *zoo.from_seed("llama_tied"), "model.num_layers=6"
+    portable = on_ranks((*words, *overrides.split(), "trainer.portable=true"), five_portable_steps)
+    assert_same_training(portable, traced(*words))
 
 
 @pytest.mark.parametrize("name", ["llama_tied", "llama_biased", "llama_classes", "bert_masked"])

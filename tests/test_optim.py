@@ -46,7 +46,7 @@ def test_small_updates_add_up_in_the_master_weights(zoo):
     for bucket in run.stepper.buckets.all:
         bucket.gradients.fill_(1)
     for _ in range(100):
-        run.stepper.update(Outcome(0, 1, 0, False), run.optimizer.step)
+        run.stepper.update(Outcome(torch.tensor([0.0, 1, 0, 0])))
     assert run.stepper.buckets.all[0].master[0].item() == pytest.approx(0.99, abs=1e-5)
     assert {(each.dtype, each.max().item()) for each in run.stepper.model.parameters()} == {
         (torch.bfloat16, 0.98828125)

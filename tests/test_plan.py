@@ -6,7 +6,7 @@ import transformers
 from processes import Process, command
 
 from loomtrain import cli, load_config
-from loomtrain.devices import Cpu
+from loomtrain.devices.cpu import Cpu
 
 PLAIN = "compile.enabled=false"
 

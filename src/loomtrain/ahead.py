@@ -15,7 +15,7 @@ from loomtrain.compilation.blocks import Half, cache_for, wrap_halves
 from loomtrain.compilation.cache import GraphCache
 from loomtrain.config import Config
 from loomtrain.config.derive import has_validation
-from loomtrain.devices import Device
+from loomtrain.devices.base import Device
 from loomtrain.errors import RunError
 from loomtrain.layout import Layout
 from loomtrain.rehearsal import rehearsed, stand_in_batch

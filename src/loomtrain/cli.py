@@ -1,6 +1,5 @@
 """The `loomtrain` command."""
 
-import os
 import sys
 import time
 from argparse import ArgumentParser
@@ -11,6 +10,7 @@ from io import TextIOWrapper
 from loomtrain import console
 from loomtrain.commands import compile, evaluate, export, plan, prepare, train, verify
 from loomtrain.errors import FAILED, INTERRUPTED, MISTAKE, Interrupted, RunError, UserError
+from loomtrain.launch.place import is_first
 
 COMMANDS = {
     "train": train,
@@ -39,7 +39,7 @@ def main(words: Sequence[str] | None = None) -> int:
     try:
         return COMMANDS[name].main(arguments)
     except (UserError, RunError) as error:
-        if os.environ.get("RANK", "0") != "0" and isinstance(error, UserError):
+        if not is_first() and isinstance(error, UserError):
             # Every rank finds the same mistake. The launcher ends this one once the first has told of it.
             time.sleep(_FIRST_RANKS_HEAD_START)
         print(console.printable(str(error)), file=sys.stderr)

@@ -1,4 +1,4 @@
-"""What `loomtrain plan` knows of each kind of hardware, from the vendors' documents."""
+"""What is known of each kind of hardware, from the vendors' documents."""
 
 from dataclasses import dataclass
 
@@ -25,4 +25,12 @@ HARDWARE = {
         Hardware("v5p", 95 * _GIB, 4),
         Hardware("v6e", 32 * _GIB, 8),
     )
+}
+# For one rank: bytes, and dense bf16 FLOP/s.
+TPUS = {
+    "v4": (32 * _GIB, 275e12),
+    "v5e": (16 * _GIB, 197e12),
+    "v5p": (95 * _GIB, 459e12),
+    "v6e": (32 * _GIB, 918e12),
+    "v7": (96 * _GIB, 1153.5e12),
 }

@@ -1,4 +1,4 @@
-"""Rank arithmetic: which rank holds which part of the model."""
+"""Arithmetic of ranks and shapes: which rank holds which part of the model, and of a batch."""
 
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -38,6 +38,17 @@ class Layout:
     def __str__(self) -> str:
         parts = [f"{name}{size}" for name, size in (("DP", self.dp), ("TP", self.tp), ("PP", self.pp)) if size > 1]
         return " x ".join(parts or ["one device"]) + (f" interleaved x{self.chunks}" if self.chunks > 1 else "")
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The one shape of every micro-batch, on a device that compiles anew for each shape."""
+
+    rows: int
+    length: int
+    targets: int  # room for the positions that reach the head
+    packed: bool  # a row may hold several sequences
+    masked: bool  # attention must be told where they end
 
 
 def share(total: int, index: int, parts: int) -> range:

@@ -19,6 +19,13 @@ def reference_files(run: Run) -> dict[str, bytes]:
     return {_file_name(run): bytes(raw_bytes(task.reference))} if isinstance(task, Dpo) else {}
 
 
+def blank_reference(run: Run) -> bool:
+    """Room for the scores. Returns whether the task has any."""
+    if isinstance(task := run.inputs.task, Dpo):
+        task.reference = torch.zeros(2 * (len(run.inputs.train or ()) + len(run.inputs.validation or ())))
+    return isinstance(task, Dpo)
+
+
 def provide_reference(
     run: Run, checkpoint: Checkpoint | None, starting_weights: Callable[[], Callable[[Piece], Any]]
 ) -> None:
@@ -29,10 +36,11 @@ def provide_reference(
     if checkpoint and _file_name(run) in checkpoint.folder.names():
         task.reference = torch.frombuffer(bytearray(checkpoint.folder.read(_file_name(run))), dtype=torch.float32)
         return
-    pairs, size = len(inputs.train or ()) + len(inputs.validation or ()), run.config.data.global_batch_size
+    blank_reference(run)
+    pairs, size = len(task.reference) // 2, run.config.data.global_batch_size
     console.say(f"Scoring {pairs:,} pairs with the starting model, once, as DPO's reference.")
     run.stepper.buckets.fill(starting_weights())
-    task.reference, task.measuring = torch.zeros(2 * pairs), True
+    task.measuring = True
     with console.progress_bar() as bar:
         progress = bar.add_task("reference", total=pairs, note="")
         for rows, key in ((inputs.train, "train"), (inputs.validation, "validation")):

@@ -13,7 +13,7 @@ from loomtrain.config.check import data_problems
 from loomtrain.config.derive import architecture_of
 from loomtrain.config.schema import Compile
 from loomtrain.data.batch import IGNORE, MicroBatch, Sequence, collate
-from loomtrain.devices import Device
+from loomtrain.devices.base import Device
 from loomtrain.errors import UserError
 from loomtrain.inputs import Inputs, source_of, tokenizer_of
 from loomtrain.layout import Layout

@@ -188,4 +188,4 @@ def _same_data(run: Run, checkpoint: Checkpoint) -> bool:
 
 def _optimizer_kind(trains: dict[str, Any]) -> tuple[str, bool]:
     name = trains.get("model.optim.name", "adamw")
-    return "adam" if name.startswith("adamw") else name, bool(trains.get("model.optim.momentum"))
+    return "adam" if name.startswith(("adamw", "fused_adam")) else name, bool(trains.get("model.optim.momentum"))

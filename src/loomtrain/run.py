@@ -1,6 +1,6 @@
 """Build one rank's part of a run from a config. Every command goes through here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -13,15 +13,16 @@ from loomtrain.data.batch import MicroBatch, Shape, collate
 from loomtrain.data.order import Order
 from loomtrain.data.store import Rows
 from loomtrain.inputs import Inputs
-from loomtrain.layout import share
+from loomtrain.layout import Grid, share
 from loomtrain.models.vocabulary import Output
 from loomtrain.optim.optimizers import create_optimizer
 from loomtrain.optim.schedules import learning_rate
 from loomtrain.parallel.buckets import Buckets
 from loomtrain.parallel.mesh import Mesh
-from loomtrain.parallel.sequence import SequenceSeam
+from loomtrain.parallel.sequence import PortableSeam, SequenceSeam
 from loomtrain.parallel.shards import Piece, cut
 from loomtrain.step import Stepper
+from loomtrain.tasks import Task
 
 
 @dataclass
@@ -30,11 +31,14 @@ class Run:
     inputs: Inputs
     mesh: Mesh
     stepper: Stepper
-    optimizer: torch.optim.Optimizer
     shape: Shape
     micro_batch_size: int
     order: Order
     parameters: int  # of the whole model
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        return self.stepper.optimizer
 
     @property
     def precision(self) -> str:
@@ -91,13 +95,12 @@ class Run:
         return self.micro_batches(self.inputs.validation, list(self.validation_rows(index)), ("validation",))
 
     def micro_batches(self, rows: Rows | None, indices: list[int], key: tuple[int | str, ...]) -> list[MicroBatch]:
-        """This rank's share of a global batch. A short batch may leave it none."""
+        """This rank's share of a global batch. A short batch may leave it none, or on a grid empty ones."""
         assert rows is not None
         mine = [indices[place] for place in share(len(indices), self.mesh.data.index, self.mesh.data.size)]
         examples = [self.inputs.task.sequences(rows[index], (*key, index)) for index in mine]
-        groups = (
-            examples[first : first + self.micro_batch_size] for first in range(0, len(mine), self.micro_batch_size)
-        )
+        count = self.config.data.global_batch_size // self.mesh.data.size if self.shape.grid else len(mine)
+        groups = (examples[first : first + self.micro_batch_size] for first in range(0, count, self.micro_batch_size))
         return [
             collate([each for example in group for each in example], self.shape, self.mesh.device.place)
             for group in groups
@@ -111,13 +114,13 @@ def build(config: Config, inputs: Inputs, mesh: Mesh) -> Run:
     mixed = device.computes_bf16() if config.precision.type == "auto" else config.precision.type != "fp32"
     dtype = torch.bfloat16 if mixed else torch.float32
 
-    seam = SequenceSeam(mesh, config.precision.parallel_layers_reduce_dtype == "fp32") if layout.tp > 1 else None
+    kind = PortableSeam if device.portable else SequenceSeam
+    seam = kind(mesh, config.precision.parallel_layers_reduce_dtype == "fp32") if layout.tp > 1 else None
     model = models.create(architecture, task.classifies, seam, task.lora)
     parameters = sum(parameter.numel() for parameter in model.parameters())
     if granularity := settings.activations_checkpoint_granularity:
-        model.recompute(
-            None if granularity == "full" else settings.activations_checkpoint_recompute or ("CoreAttention",)
-        )
+        parts = None if granularity == "full" else settings.activations_checkpoint_recompute or ("CoreAttention",)
+        model.recompute(parts, device.recompute)
     for module in model.modules():
         if isinstance(module, Output):
             module.rows_at_once = max(16, device.logits_at_once * layout.tp // architecture.vocab_size)
@@ -130,13 +133,26 @@ def build(config: Config, inputs: Inputs, mesh: Mesh) -> Run:
     buckets = Buckets(shards, decays, mesh, dtype, config.distributed_strategy.zero1)
 
     size = micro_batch_size_of(config, architecture, layout)
-    shape = Shape(
-        task.seq_length, size * task.sequences_in_example * task.seq_length, layout.tp, task.full_length, task.narrow
-    )
-    if config.compile.enabled:
+    shape = _shape_of(task, size * task.sequences_in_example, layout.tp, device.portable)
+    if config.compile.enabled and device.compiles_blocks:
         wrap_halves(model, shape, Compiler(config, cache_for(config, model, shape, mesh, dtype), mesh))
 
-    stepper = Stepper(model, task, mesh, stages, buckets, dtype, config.seed, config.trainer.gradient_clip_val)
-    optimizer = create_optimizer(settings.optim, buckets.trainable)
+    optimizer, clip = (
+        create_optimizer(settings.optim, buckets.trainable, device.portable),
+        config.trainer.gradient_clip_val,
+    )
+    stepper = Stepper(model, task, mesh, stages, buckets, optimizer, dtype, config.seed, clip)
     order = Order(len(inputs.train or [0]), config.data.global_batch_size, config.seed if config.data.shuffle else None)
-    return Run(config, inputs, mesh, stepper, optimizer, shape, size, order, parameters)
+    return Run(config, inputs, mesh, stepper, shape, size, order, parameters)
+
+
+def _shape_of(task: Task, sequences: int, tp: int, on_grid: bool) -> Shape:
+    shape = Shape(task.seq_length, sequences * task.seq_length, tp, task.full_length, task.narrow)
+    if not on_grid:
+        return shape
+    length, targets = shape.padded(task.seq_length), shape.padded(task.most_targets(sequences))
+    # Padding follows the real tokens of its row, so a causal model needs no mask for it.
+    sees_padding = not task.architecture.causal and not (task.full_length and length == task.seq_length)
+    grid = Grid(sequences, length, targets, task.packs, task.packs or sees_padding)
+    narrow = task.classifies or (task.narrow and targets < shape.most)
+    return replace(shape, most=sequences * length, fixed=True, narrow=narrow, grid=grid)

@@ -6,10 +6,17 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch.distributed import _functional_collectives as functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 LONG_SUM = 4096  # Inductor makes another graph for a sum of more terms than this
+
+# torch 2.13 renamed both.
+_all_gather = getattr(functional, "all_gather_single_autograd", None) or functional.all_gather_tensor_autograd
+_reduce_scatter = (
+    getattr(functional, "reduce_scatter_single_autograd", None) or functional.reduce_scatter_tensor_autograd
+)
 
 
 def cpu_computes_bf16() -> bool:
@@ -27,6 +34,21 @@ def graph_counts() -> tuple[int, int]:
 
     counts = counters["inductor"]
     return counts["fxgraph_cache_miss"] + counts["fxgraph_cache_bypass"], counts["fxgraph_cache_hit"]
+
+
+def graphs_traced() -> int:
+    from torch._dynamo.utils import counters
+
+    return counters["stats"]["unique_graphs"]
+
+
+def traced_all_gather(x: torch.Tensor, group: Any) -> torch.Tensor:
+    """Along the first dimension, with a gradient, as an operator that vendors' compilers know."""
+    return _all_gather(x, 0, group)
+
+
+def traced_reduce_scatter(x: torch.Tensor, group: Any) -> torch.Tensor:
+    return _reduce_scatter(x, "sum", 0, group)
 
 
 def allow_many_graphs() -> None:

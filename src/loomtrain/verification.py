@@ -51,7 +51,7 @@ def verify(run: Run, stop: Stop, folder: str, steps: int) -> bool:
 
 def gradient_pieces(run: Run) -> list[Piece]:
     owned = ((bucket, bucket.gradients[bucket.owned]) for bucket in run.stepper.buckets.trainable)
-    return [piece for bucket, gradients in owned for piece in bucket.pieces(gradients, once=True)]
+    return [piece for bucket, gradients in owned for piece in bucket.pieces(gradients)]
 
 
 def trace(run: Run, root: Folder, steps: int) -> list[Outcome]:
@@ -64,7 +64,7 @@ def trace(run: Run, root: Folder, steps: int) -> list[Outcome]:
         pieces = weight_pieces(run.stepper.buckets) + named(GRADIENTS, gradient_pieces(run))
         save_tensors(pieces, root / str(step), run.mesh.savers)
         run.set_learning_rate(step)
-        run.stepper.update(outcomes[-1], run.optimizer.step)
+        run.stepper.update(outcomes[-1])
     return outcomes
 
 

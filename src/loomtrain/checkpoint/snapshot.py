@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -49,7 +49,7 @@ def named(prefix: str, pieces: Any) -> list[Piece]:
 
 def weight_pieces(buckets: Buckets) -> list[Piece]:
     """The masters. The model's bf16 weights are these, rounded, so they are not stored again."""
-    return [piece for bucket in buckets.all for piece in named(WEIGHTS, bucket.pieces(bucket.master, once=True))]
+    return [piece for bucket in buckets.all for piece in named(WEIGHTS, bucket.pieces(bucket.master))]
 
 
 def optimizer_state(buckets: Buckets, optimizer: torch.optim.Optimizer) -> tuple[list[Piece], dict[str, float]]:
@@ -58,7 +58,7 @@ def optimizer_state(buckets: Buckets, optimizer: torch.optim.Optimizer) -> tuple
     for bucket in buckets.trainable:
         for kind, value in optimizer.state.get(bucket.master, {}).items():
             if value is not None and value.ndim:
-                pieces += named(f"{kind}/", bucket.pieces(value, once=True))
+                pieces += named(f"{kind}/", bucket.pieces(value))
             elif value is not None:
                 counters[kind] = value.item()
     return pieces, counters
@@ -99,5 +99,5 @@ class Checkpoint:
                 state[kind] = bucket.master.new_tensor(value)
             for kind in moments:
                 state[kind] = torch.zeros_like(bucket.master)
-                for piece in bucket.pieces(state[kind]):
-                    self.tensors.read(piece, f"{kind}/")
+                bucket.fill(state[kind], partial(self.tensors.read, prefix=f"{kind}/"))
+            bucket.mesh.device.cut()

@@ -19,9 +19,13 @@ def add_config(parser: ArgumentParser) -> None:
 
 
 def config_from(arguments: Namespace, check: Callable[[Config], Iterable[str]]) -> Config:
+    return load_checked(*name_and_overrides(arguments), check)
+
+
+def name_and_overrides(arguments: Namespace) -> tuple[str, list[str]]:
     name, overrides = os.environ.get("CONF_FILE") or DEFAULT, list(arguments.words)
     if overrides and (exists(overrides[0]) or not ("=" in overrides[0] or overrides[0].startswith("~"))):
         name = overrides.pop(0)
     if steps := os.environ.get("TRAIN_ITERS"):
         overrides.insert(0, f"trainer.max_steps={steps}")
-    return load_checked(name, overrides, check)
+    return name, overrides

@@ -1,19 +1,22 @@
 import os
+import sys
 from argparse import Namespace
 from typing import TYPE_CHECKING
 
-from loomtrain import console
+from loomtrain import console, devices
 from loomtrain.commands.arguments import add_config, config_from
 from loomtrain.config import Config
-from loomtrain.config.check import problems_of
+from loomtrain.config.check import data_problems, problems_of
 from loomtrain.config.derive import layout_of, planned_ranks
-from loomtrain.errors import RunError, refuse
-from loomtrain.launch.place import launched_place
+from loomtrain.errors import RunError, UserError, refuse
+from loomtrain.launch import launch, problems_here
+from loomtrain.launch.place import Place, is_first, origin
 
 if TYPE_CHECKING:
     from loomtrain.ahead import Compiled, Piece, Target
+    from loomtrain.devices.base import Device
 
-HELP = "Compile every graph of every rank on this one machine, and train nothing. COMPILE=1 ./train.sh runs this."
+HELP = "Compile every graph of every rank, and train nothing. COMPILE=1 ./train.sh runs this."
 
 _MOST_WORKERS = 8  # about as many as a run has pieces
 
@@ -22,14 +25,22 @@ add_arguments = add_config
 
 def main(arguments: Namespace) -> int:
     config = config_from(arguments, _problems)
-    if (place := launched_place()) and place.rank:
+    if isinstance(here := origin(), Place):
+        os.environ.update(here.variables())
+    device = devices.select(config, compile_only=True)
+    if device.portable:
+        return _by_trial(config, device, arguments.words)
+    if not is_first():
         return 0  # one process does it for all
-    from loomtrain import ahead, devices
+    from loomtrain import ahead
     from loomtrain.launch.local import Supervisor
     from loomtrain.rehearsal import task_of
 
-    device = devices.select(config.trainer.accelerator)
-    ranks, local_ranks = (place.ranks, place.local_ranks) if place else planned_ranks(config, device.count())
+    ranks, local_ranks = planned_ranks(config, device.count())
+    if isinstance(here, Place):
+        ranks, local_ranks = here.ranks, here.local_ranks
+    elif here.count > 1:
+        ranks = here.count * local_ranks
     refuse(list(problems_of(config, ranks)))
     layout = layout_of(config, ranks)
     console.say(f"Compiling for {device.name}: {layout}, {ranks:,} ranks. {device.compile_note}")
@@ -60,6 +71,20 @@ def main(arguments: Namespace) -> int:
     console.say(
         f"{made} graphs compiled, {cached} already there. They take {cache.size() / 1e6:.1f} MB in {cache.root}"
     )
+    return 0
+
+
+def _by_trial(config: Config, device: "type[Device]", words: list[str]) -> int:
+    refuse([*problems_here(config), *data_problems(config)])
+    if command := device.trial_command():
+        if isinstance(origin(), Place):
+            raise UserError(f"Each rank cannot run {command[0]}. Put it before the launcher, or start one task a node.")
+        os.execv(command[0], [*command, sys.executable, "-m", "loomtrain", "compile", *words])
+    from loomtrain.trial import trial
+
+    console.speak_if(is_first())
+    console.say(f"Compiling for {device.name}. {device.compile_note}")
+    console.say(f"The ranks met {launch(config, trial, compile_only=True)} graphs. Nothing was trained or saved.")
     return 0
 
 

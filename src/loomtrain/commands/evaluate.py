@@ -5,7 +5,7 @@ from loomtrain.config import Config
 from loomtrain.config.check import data_problems
 from loomtrain.config.derive import has_validation
 from loomtrain.errors import INTERRUPTED
-from loomtrain.launch import launch, problems_here
+from loomtrain.launch import launch, problems_here, set_up
 
 HELP = "Score the run's latest weights, or else model.pretrained, on the validation data."
 
@@ -14,6 +14,7 @@ add_arguments = add_config
 
 def main(arguments: Namespace) -> int:
     config = config_from(arguments, _problems)
+    set_up(config)
     from loomtrain.lightning.scoring import score
 
     return 0 if launch(config, score) else INTERRUPTED

@@ -3,7 +3,7 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from loomtrain import console
+from loomtrain import console, devices
 from loomtrain.commands.arguments import add_config, config_from
 from loomtrain.config import Config
 from loomtrain.config.check import problems_of
@@ -33,20 +33,20 @@ def add_arguments(parser: ArgumentParser) -> None:
 def main(arguments: Namespace) -> int:
     config = config_from(arguments, lambda config: problems_of(config, None))
     console.speak_if(not arguments.json)
-    from loomtrain import devices, models
+    hardware = HARDWARE.get(arguments.hardware)
+    here = None if hardware else devices.select(config)
+    from loomtrain import models
     from loomtrain.planning.estimate import estimate, fitting_layouts
-    from loomtrain.planning.trace import Accelerator, Tracer
+    from loomtrain.planning.trace import Accelerator, Tracer, stand_in
     from loomtrain.rehearsal import task_of
 
-    hardware = HARDWARE.get(arguments.hardware)
-    device = Accelerator if hardware else devices.select(config.trainer.accelerator)
+    device = here or Accelerator
     ranks, local_ranks = planned_ranks(config, hardware.ranks_per_node if hardware else device.count())
     refuse(list(problems_of(config, ranks)))
-    traced_on = (device if device is devices.Cpu else Accelerator)(0, 1, False)
     hardware = hardware or Hardware(f"this machine's {device.name}", device.memory(local_ranks), local_ranks)
 
     task = task_of(config)
-    tracer, examples = Tracer(config, task, traced_on), config.data.global_batch_size
+    tracer, examples = Tracer(config, task, stand_in(device, 1)), config.data.global_batch_size
     own, others = (
         estimate(config, task, layout_of(config, ranks), tracer),
         fitting_layouts(config, task, ranks, hardware, tracer),

@@ -3,13 +3,14 @@ from contextlib import suppress
 from typing import Any
 
 from loomtrain import console
-from loomtrain.commands.arguments import add_config, config_from
+from loomtrain.commands.arguments import add_config, config_from, name_and_overrides
+from loomtrain.commands.sweep import sweep
 from loomtrain.config import Config
 from loomtrain.config.check import data_problems, problems_of
 from loomtrain.config.load import to_yaml
 from loomtrain.errors import INTERRUPTED, UserError
-from loomtrain.launch import launch, problems_here
-from loomtrain.launch.place import launched_place
+from loomtrain.launch import launch, problems_here, set_up
+from loomtrain.launch.place import Place, origin
 from loomtrain.rundir import RunDirectory
 
 HELP = "Train a model."
@@ -18,12 +19,15 @@ HELP = "Train a model."
 def add_arguments(parser: ArgumentParser) -> None:
     add_config(parser)
     parser.add_argument("--cfg", choices=["job"], help="print the config, and train nothing")
+    parser.add_argument("-m", "--multirun", action="store_true", help="run each combination of key=a,b in turn")
 
 
 def main(arguments: Namespace) -> int:
     if arguments.cfg:
         print(to_yaml(config_from(arguments, lambda config: problems_of(config, None))), end="")
         return 0
+    if arguments.multirun:
+        return sweep(*name_and_overrides(arguments), problems, train)
     return 0 if train(config_from(arguments, problems))["status"] == "finished" else INTERRUPTED
 
 
@@ -33,6 +37,7 @@ def problems(config: Config) -> list[str]:
 
 def train(config: Config) -> dict[str, Any]:
     console.quiet_libraries()
+    set_up(config)
     from loomtrain.lightning import session
 
     try:
@@ -41,5 +46,5 @@ def train(config: Config) -> dict[str, Any]:
         raise
     except Exception as error:
         with suppress(OSError):  # such as the full disk that ended the run
-            RunDirectory(config).write_ending(error, ranks_are_gone=not launched_place())
+            RunDirectory(config).write_ending(error, ranks_are_gone=not isinstance(origin(), Place))
         raise

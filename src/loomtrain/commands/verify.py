@@ -8,7 +8,7 @@ from loomtrain.commands import train
 from loomtrain.commands.arguments import add_config, config_from
 from loomtrain.config.schema import Precision
 from loomtrain.errors import FAILED, UserError
-from loomtrain.launch import launch
+from loomtrain.launch import launch, set_up
 
 HELP = "Run a few steps in the configured layout and on one device, and compare the loss and every gradient."
 
@@ -24,6 +24,7 @@ def main(arguments: Namespace) -> int:
     config = config_from(arguments, train.problems)
     # Dropout differs by layout on purpose, and bf16's rounding would hide a real fault.
     config = replace(config, model=replace(config.model, dropout=0.0), precision=Precision("fp32"))
+    set_up(config)
     from loomtrain.verification import verify
 
     # In the working directory, since every node must see it.

@@ -46,7 +46,7 @@ class Half:
 def wrap_halves(model: Model, shape: Shape, call: Callable[..., Any]) -> None:
     """Make the blocks run `call(half, plain method, *inputs)` in place of each half."""
     for layer, block in model.blocks.items():
-        narrows = shape.narrow and int(layer) == model.architecture.layers - 1
+        narrows = shape.narrow and not shape.grid and int(layer) == model.architecture.layers - 1
         for name, varies in (("project", not shape.fixed), ("finish", narrows or not shape.fixed)):
             half = Half(name, varies, shape.multiple)
             setattr(block, half.name, partial(call, half, getattr(block, half.name)))
@@ -74,14 +74,16 @@ class Compiler:
 
     def __init__(self, config: Config, cache: GraphCache, mesh: Mesh) -> None:
         self.config, self.cache, self.device = config, cache, mesh.device
-        self.publishes = mesh.tensor.index == mesh.data.index == 0  # the others compile the same
+        self.publishes = (
+            mesh.tensor.index == mesh.data.index == 0 and not self.device.own_cache
+        )  # others compile the same
         self.works, self.misses = True, 0
         self.compiled: dict[Any, Callable[..., Any]] = {}
 
     def __call__(self, half: Half, plain: Callable[..., Any], *inputs: Tensor) -> Any:
         if not self.works:
             return plain(*inputs)
-        if not self.compiled:
+        if not self.compiled and not self.device.own_cache:
             self.device.use_compile_cache(self.cache.unpack())
         if plain not in self.compiled:
             self.compiled[plain] = self.device.compile(plain)

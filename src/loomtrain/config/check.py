@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from loomtrain import vendors
 from loomtrain.architecture import Architecture
 from loomtrain.config.derive import (
     architecture_of,
@@ -140,8 +141,12 @@ def idle_keys(config: Config) -> list[str]:
     """Keys that are set, but that have no effect given the others."""
     model, data, strategy, optim = config.model, config.data, config.distributed_strategy, config.model.optim
     no_pipeline = strategy.pipeline_model_parallel_size == 1
-    adam = optim.name.startswith("adam")
+    adam = "adam" in optim.name
+    device = vendors.resolve(config.trainer.accelerator)
     idle = {
+        "trainer.portable": config.trainer.portable and device == "cuda",
+        "compile.enabled": not config.compile.enabled and device == "xla",
+        "launcher.address": config.launcher.name != "ray" and config.launcher.address,
         "distributed_strategy.sequence_parallel": not strategy.sequence_parallel,
         "distributed_strategy.kv_replicator": strategy.kv_replicator > 1,
         "distributed_strategy.virtual_pipeline_model_parallel_size": no_pipeline

@@ -31,6 +31,7 @@ _GROUPS = {
     "data": ["data.train_dir", "data.val_dir", "data.val_fraction", "data.data_prefix"],
     "optim": ["model.optim"],
     "precision": ["precision"],
+    "launcher": ["launcher.name"],
 }
 _SECTIONS = {"", *_GROUPS, *to_plain(Config())}
 _TEXT_KEYS = {key for key, member, _ in settings() if str in options(member.type)}
@@ -59,6 +60,8 @@ def compose(path: Path, overrides: Sequence[str], problems: dict[str, str]) -> d
         replaced = {key for key, text in pairs if key in _GROUPS and not text.startswith("{")}
         values = _read(path, [f"{key}={text}" for key, text in own_groups.items()], replaced)
         values.setdefault("name", path.stem)
+        if isinstance(values.get("launcher"), str):  # as on the command line
+            values["launcher"] = {"name": values["launcher"]}
         for key, text in sorted(pairs, key=lambda pair: pair[0] not in _GROUPS):
             try:
                 if key not in own_groups:

@@ -7,11 +7,20 @@ from typing import Any, get_args
 from loomtrain.config.compose import put, take
 from loomtrain.config.parse import members, shown
 from loomtrain.config.schema import Peft, Recomputed
+from loomtrain.vendors import on_neuron
 
 _ALIGNMENT = "model_alignment_strategy"
 _NEURON = """compiler_flags aync_exec_max_inflight_requests bucket_size_collectives neuron_rt_exec_timeout
     neuron_experimental_compress_rg trainer.lnc trainer.sequential_move_factor model.fusions.softmax
     model.fusions.flash_attention model.transpose_nki_inputs"""
+NEURON_VARIABLES = {
+    "aync_exec_max_inflight_requests": "NEURON_RT_ASYNC_EXEC_MAX_INFLIGHT_REQUESTS",
+    "bucket_size_collectives": "BUCKET_CAP_MB",
+    "neuron_rt_exec_timeout": "NEURON_RT_EXEC_TIMEOUT",
+    "neuron_experimental_compress_rg": "NEURON_EXPERIMENTAL_COMPRESS_RG",
+    "lnc": "NEURON_LOGICAL_NC_CONFIG",
+    "softmax": "NEURON_FUSE_SOFTMAX",
+}
 _WITHOUT_EFFECT = {
     "trainer": """limit_test_batches logger enable_checkpointing enable_progress_bar enable_model_summary benchmark
         use_distributed_sampler replace_sampler_ddp""",
@@ -100,16 +109,22 @@ def translate(values: dict[str, Any], problems: dict[str, str]) -> Translation:
     _tokenizer(file)
     _precision(file)
     _training(file)
-    for key in _NEURON.split():
-        if (value := take(values, key)) is not None:
-            put(values, "neuron", {key.rpartition(".")[2]: value})
-            file.idle.append(key)
+    _neuron(file)
     for section, names in _WITHOUT_EFFECT.items():
         for name in names.split():
             file.drop(f"{section}.{name}")
     if file.get("model.fusions") == {}:
         take(values, "model.fusions")
     return file
+
+
+def _neuron(file: Translation) -> None:
+    for key in _NEURON.split():
+        if (value := take(file.values, key)) is not None:
+            put(file.values, "neuron", {(name := key.rpartition(".")[2]): value})
+            passes = name in NEURON_VARIABLES or name == "compiler_flags"
+            if not (passes and on_neuron(file.get("trainer.accelerator") or "auto")):
+                file.idle.append(key)
 
 
 def _places(values: Any, name: str, prefix: str = "") -> Iterator[str]:
@@ -197,7 +212,7 @@ def _precision(file: Translation) -> None:
             put(file.values, "precision.type", "mixed_precision")
     if rounds:
         file.notices.append(
-            f"precision.type={kind}: this device has no stochastic rounding, so master weights and gradients are fp32."
+            f"precision.type={kind}: there is no stochastic rounding here, so master weights and gradients are fp32."
         )
 
 

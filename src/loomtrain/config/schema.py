@@ -13,7 +13,10 @@ Schedule = Literal[
     "SquareAnnealing",
     "NoamAnnealing",
 ]
-Optimizer = Literal["adamw", "adamw_fp32OptState", "sgd", "adam", "adamax", "adadelta", "adagrad", "rmsprop", "rprop"]
+Optimizer = Literal[
+    "adamw", "adamw_fp32OptState", "fused_adam", "sgd", "adam", "adamax", "adadelta", "adagrad", "rmsprop", "rprop"
+]
+TRACED_OPTIMIZERS = ("adamw", "adamw_fp32OptState", "adam", "sgd")  # whose update is one graph for every step
 Recomputed = Literal["CoreAttention", "LlamaMLP", "ActivationMultiplyMLP", "LlamaRMSNorm"]
 
 
@@ -29,7 +32,12 @@ def section(kind: type, **rules: Any) -> Any:
 
 @dataclass(frozen=True)
 class Trainer:
-    accelerator: Literal["auto", "cpu", "cuda"] = setting("auto", "`auto` takes an accelerator if one is present.")
+    accelerator: Literal["auto", "cpu", "cuda", "neuron", "hpu", "tpu", "xla"] = setting(
+        "auto", "`auto` takes an accelerator if one is present."
+    )
+    portable: bool = setting(
+        False, "On a CPU, run the code of Trainium, Gaudi and TPU: fixed shapes, four collectives."
+    )
     devices: int | Literal["auto"] = setting(
         "auto", "Ranks on each node. `auto`: the launcher's count, else every accelerator, else one.", least=1
     )
@@ -162,7 +170,7 @@ class Sched:
 
 @dataclass(frozen=True)
 class Optim:
-    name: Optimizer = setting("adamw", "The optimizer.")
+    name: Optimizer = setting("adamw", "The optimizer. `fused_adam` is apex's AdamW, on CUDA.")
     lr: float = setting(3e-4, "The peak learning rate.", least=0)
     weight_decay: float | None = setting(None, "Null: 0.01 for `adamw`, else 0.", least=0)
     betas: tuple[float, float] | None = setting(None, "Adam's. Null: 0.9 and 0.999.", least=0, below=1)
@@ -268,6 +276,15 @@ class Compile:
 
 
 @dataclass(frozen=True)
+class Launcher:
+    name: Literal["local", "ray"] = setting(
+        "local", "Set by `launcher=ray`. `local` also serves under torchrun, Slurm and MPI."
+    )
+    address: str | None = setting(None, "A Ray cluster, as `HOST:PORT` or `auto`. Null: start one on this machine.")
+    max_failures: int = setting(3, "Times that Ray starts the workers again, from the last checkpoint.", least=0)
+
+
+@dataclass(frozen=True)
 class Config:
     name: str = setting("run", "Names the run's folder. Default: the config file's name.", free=True)
     task: Literal["causal_lm", "masked_lm", "classification"] = setting("causal_lm", "What is learned.")
@@ -284,4 +301,5 @@ class Config:
     model_alignment_strategy: Alignment = section(Alignment)
     precision: Precision = section(Precision, free=True)
     compile: Compile = section(Compile, free=True)
+    launcher: Launcher = section(Launcher, free=True)
     notices: tuple[str, ...] = field(default=(), compare=False, metadata={"internal": True})  # said at start-up

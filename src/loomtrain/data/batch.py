@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from loomtrain.layout import round_up
+from loomtrain.layout import Grid, round_up
 
 IGNORE = -100
 
@@ -32,6 +32,7 @@ class Shape:
     multiple: int  # tensor-parallel ranks take equal shares of the tokens
     fixed: bool  # always `most` tokens, rather than as many as there are
     narrow: bool  # few positions have a label, so the model's end runs on those alone
+    grid: Grid | None = None  # where nothing may vary at all
 
     def padded(self, count: int) -> int:
         # torch compiles a graph of its own for a length of 1.
@@ -47,40 +48,64 @@ class MicroBatch:
     real_tokens: int
     picks: Tensor | None  # the positions that reach the head; None for all
     labels: Tensor  # one for each of those
-    owners: Tensor  # and which sequence each lies in
+    owners: Tensor  # and which sequence each lies in; padding counts to the first
     numbers: list[int]  # of the sequences, without the padding
+    grid: Grid | None
 
 
 def collate(sequences: list[Sequence], shape: Shape, device: torch.device) -> MicroBatch:
-    lengths = [len(sequence.tokens) for sequence in sequences]
-    padding = shape.padded(shape.most if shape.fixed else sum(lengths)) - sum(lengths)
-    lengths += [min(shape.longest, padding - done) for done in range(0, padding, shape.longest)]
+    laid = _in_rows(sequences, shape.grid) if shape.grid else _end_to_end(sequences, shape)
+    parts = [part for _, part in laid]
+    lengths = [len(part.tokens) for part in parts]
 
-    def joined(parts: Iterable[np.ndarray], size: int = sum(lengths), fill: int = 0) -> np.ndarray:
-        values = np.concatenate(list(parts), dtype=np.int64)
+    def joined(arrays: Iterable[np.ndarray], size: int = sum(lengths), fill: int = 0) -> np.ndarray:
+        values = np.concatenate(list(arrays), dtype=np.int64)
         return np.pad(values, (0, size - len(values)), constant_values=fill)
 
     def placed(values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(device)
 
-    labels, picks = joined((sequence.labels for sequence in sequences), fill=IGNORE), None
-    owners = np.repeat(np.arange(len(lengths)), lengths)
-    positions = [each.positions for each in sequences] + [None] * (len(lengths) - len(sequences))
+    labels, picks = joined(part.labels for part in parts), None
+    owners = np.repeat([owner for owner, _ in laid], lengths)
     if shape.narrow:
         targets = np.flatnonzero(labels != IGNORE)
-        picks = placed(joined([targets], shape.padded(len(targets))))
-        labels = joined([labels[targets]], len(picks), IGNORE)
-        owners = joined([owners[targets]], len(picks))
+        room = round_up(max(len(targets), 1), shape.grid.targets) if shape.grid else shape.padded(len(targets))
+        picks = placed(joined([targets], room))
+        labels, owners = joined([labels[targets]], room, IGNORE), joined([owners[targets]], room)
     return MicroBatch(
-        tokens=placed(joined(sequence.tokens for sequence in sequences)),
-        positions=placed(
-            joined(np.arange(size) if own is None else own for size, own in zip(lengths, positions, strict=True))
-        ),
-        types=placed(joined(np.zeros_like(each.tokens) if each.types is None else each.types for each in sequences)),
+        tokens=placed(joined(part.tokens for part in parts)),
+        positions=placed(joined(np.arange(len(p.tokens)) if p.positions is None else p.positions for p in parts)),
+        types=placed(joined(np.zeros_like(part.tokens) if part.types is None else part.types for part in parts)),
         lengths=lengths,
-        real_tokens=sum(lengths) - padding,
+        real_tokens=sum(len(sequence.tokens) for sequence in sequences),
         picks=picks,
         labels=placed(labels),
         owners=placed(owners),
         numbers=[sequence.number for sequence in sequences],
+        grid=shape.grid,
     )
+
+
+def _padding(count: int, longest: int) -> list[tuple[int, Sequence]]:
+    blanks = (np.zeros(min(longest, count - done), np.int64) for done in range(0, count, longest))
+    return [(0, Sequence(zeros, zeros + IGNORE, positions=zeros)) for zeros in blanks]
+
+
+def _end_to_end(sequences: list[Sequence], shape: Shape) -> list[tuple[int, Sequence]]:
+    """The sequences and their padding, each with its owner."""
+    real = sum(len(sequence.tokens) for sequence in sequences)
+    return [*enumerate(sequences), *_padding(shape.padded(shape.most if shape.fixed else real) - real, shape.longest)]
+
+
+def _in_rows(sequences: list[Sequence], grid: Grid) -> list[tuple[int, Sequence]]:
+    laid: list[tuple[int, Sequence]] = []
+    used = 0
+    for owner, sequence in enumerate(sequences):
+        left = -used % grid.length
+        if len(sequence.tokens) > left or not grid.packed:
+            laid += _padding(left, grid.length)
+            used += left
+        laid.append((owner, sequence))
+        used += len(sequence.tokens)
+    empty_rows, left = divmod(grid.rows * grid.length - used, grid.length)
+    return [*laid, *_padding(left, grid.length), *_padding(empty_rows * grid.length, grid.length)]

@@ -1,16 +1,31 @@
 """One small file a device. Everything above this layer is the same on all of them."""
 
-from loomtrain.devices.base import Device
-from loomtrain.devices.cpu import Cpu
-from loomtrain.devices.cuda import Cuda
+import os
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-__all__ = ["Cpu", "Device", "select"]
+from loomtrain import vendors
+from loomtrain.config import Config
+from loomtrain.devices.environment import variables
 
-_DEVICES: list[type[Device]] = [Cuda, Cpu]  # `auto` takes the first that is present
+if TYPE_CHECKING:
+    from loomtrain.devices.base import Device
+
+__all__ = ["select"]
 
 
-def select(name: str) -> type[Device]:
-    """The kind of device for `trainer.accelerator`. One that is present but unusable raises rather than yield."""
-    kind = next(kind for kind in _DEVICES if kind.name == name or (name == "auto" and kind.present()))
+def select(config: Config, compile_only: bool = False) -> "type[Device]":
+    """The kind of device for a config. One that is present but unusable raises rather than yield to the CPU.
+
+    Call it before torch is imported: vendors' plug-ins load with torch, and read their variables once.
+    """
+    name = vendors.resolve(config.trainer.accelerator)
+    vendors.require_software(name)
+    os.environ.update(variables(name, config, compile_only))
+    if name == "auto":
+        name = "cuda" if import_module("loomtrain.devices.cuda").present() else "cpu"
+    module = import_module(f"loomtrain.devices.{name}")
+    kind = module.PortableCpu if name == "cpu" and config.trainer.portable else getattr(module, name.capitalize())
     kind.count()
+    kind.require(config)
     return kind

@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-# query, key, value as (rows, heads, length, size); the keys that are real, or None for all; causal; dropout
+from loomtrain.layout import Grid
+
+Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]  # query, key, value as (tokens, heads, size); dropout
+# query, key, value as (rows, heads, length, size); the keys that may be seen, or None for all; causal; dropout
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, bool, float], Tensor]
 
 _SHORTEST_IN_GROUP = 0.6  # of its longest: less pads more, more calls the kernel more often
@@ -16,6 +19,30 @@ _SHORTEST_IN_GROUP = 0.6  # of its longest: less pads more, more calls the kerne
 def fused_kernel(query: Tensor, key: Tensor, value: Tensor, real: Tensor | None, causal: bool, rate: float) -> Tensor:
     grouped = query.shape[1] != key.shape[1]
     return scaled_dot_product_attention(query, key, value, real, rate, is_causal=causal, enable_gqa=grouped)
+
+
+def with_all_heads(query: Tensor, *shared: Tensor) -> list[Tensor]:
+    """Keys and values for a kernel that wants as many heads of them as of queries. Heads are the second dimension."""
+    copies = query.shape[1] // shared[0].shape[1]
+    return [each.repeat_interleave(copies, 1) if copies > 1 else each for each in shared]
+
+
+class GridAttention:
+    """For sequences that fill rows of one length. Only the mask's values change from one micro-batch to the next."""
+
+    def __init__(self, lengths: Sequence[int], causal: bool, kernel: Kernel, device: torch.device, grid: Grid) -> None:
+        self.causal, self.kernel, self.rows = causal and not grid.masked, kernel, grid.rows
+        self.seen: Tensor | None = None
+        if grid.masked:
+            owners = torch.from_numpy(np.repeat(np.arange(len(lengths)), lengths).reshape(grid.rows, 1, -1)).to(device)
+            self.seen = owners[..., None] == owners[:, :, None]
+            if causal:
+                places = torch.arange(grid.length, device=device)
+                self.seen = self.seen & (places[:, None] >= places)
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
+        query, key, value = (each.unflatten(0, (self.rows, -1)).transpose(1, 2) for each in (query, key, value))
+        return self.kernel(query, key, value, self.seen, self.causal, dropout).transpose(1, 2).flatten(0, 1).flatten(1)
 
 
 class Attention:

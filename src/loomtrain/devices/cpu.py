@@ -4,14 +4,15 @@ import ctypes
 import os
 import resource
 import sys
-from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from loomtrain.devices.attention import Attention, fused_kernel
+from loomtrain.devices.attention import fused_kernel, with_all_heads
 from loomtrain.devices.base import Device
+from loomtrain.devices.portable import Portable
+from loomtrain.layout import Layout
 from loomtrain.torch_private import cpu_computes_bf16
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -21,8 +22,7 @@ def _kernel(query: Tensor, key: Tensor, value: Tensor, real: Tensor | None, caus
     """With dropout torch has no fused kernel here, and its plain one spends most of its time drawing the mask."""
     if rate == 0:
         return fused_kernel(query, key, value, real, causal, rate)
-    if (copies := query.shape[1] // key.shape[1]) > 1:
-        key, value = key.repeat_interleave(copies, 1), value.repeat_interleave(copies, 1)
+    key, value = with_all_heads(query, key, value)
     scores = (query * query.shape[-1] ** -0.5) @ key.mT
     if causal:
         real = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
@@ -40,6 +40,7 @@ class Cpu(Device):
     backend = "gloo"
     compile_note = "The graphs serve nodes with this kind of CPU and as many cores."
     logits_at_once = 1 << 24
+    kernel = staticmethod(_kernel)
 
     def __init__(self, local_rank: int, local_ranks: int, deterministic: bool) -> None:
         super().__init__(local_rank, local_ranks, deterministic)
@@ -52,9 +53,9 @@ class Cpu(Device):
             mallopt(_M_MMAP_MAX, 0)
             mallopt(_M_TRIM_THRESHOLD, -1)
 
-    @staticmethod
-    def present() -> bool:
-        return True
+    @classmethod
+    def prepare_node(cls, layout: Layout, local_ranks: int, is_rank: bool) -> None:
+        """Any number of ranks can share the cores."""
 
     @staticmethod
     def count() -> int:
@@ -76,19 +77,22 @@ class Cpu(Device):
     def peak_bytes(self) -> int:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
-    def attention(self, lengths: Sequence[int], causal: bool) -> Attention:
-        return Attention(lengths, causal, _kernel, self.place)
-
     # Gloo's own all-gather and reduce-scatter take several times as long as these.
 
     def all_gather(self, parts: Tensor, group: dist.ProcessGroup) -> None:
         for work in [dist.broadcast(part, group=group, group_src=i, async_op=True) for i, part in enumerate(parts)]:
             work.wait()
 
-    def start_reduce_scatter(self, parts: Tensor, group: dist.ProcessGroup) -> dist.Work:
+    def start_reduce_scatter(self, parts: Tensor, group: dist.ProcessGroup) -> dist.Work | None:
         return dist.all_reduce(parts, group=group, async_op=True)
 
     def reduce_scatter(self, parts: Tensor, group: dist.ProcessGroup) -> Tensor:
         received = torch.empty_like(parts)
         dist.all_to_all_single(received, parts, group=group)
         return received.sum(0)
+
+
+class PortableCpu(Portable, Cpu):
+    """`trainer.portable=true`: the code that Trainium, Gaudi and TPU run, on gloo."""
+
+    reduce_scatter = Device.reduce_scatter

@@ -1,67 +1,72 @@
 """Start this node's ranks, or join as one of those that a launcher started."""
 
-import time
+import os
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
-from loomtrain import console
+from loomtrain import devices
 from loomtrain.config import Config
 from loomtrain.config.check import problems_of
-from loomtrain.config.derive import layout_of
-from loomtrain.errors import refuse
-from loomtrain.launch.place import Place, counted_ranks, launched_place
+from loomtrain.errors import UserError
+from loomtrain.launch.place import Place, origin
 
-if TYPE_CHECKING:
-    from loomtrain.devices import Device
-    from loomtrain.inputs import Inputs
-
-__all__ = ["launch", "problems_here"]
+__all__ = ["launch", "problems_here", "set_up"]
 
 T = TypeVar("T")
 
 
 def problems_here(config: Config) -> Iterable[str]:
     """A config's problems, with as much as is known of the ranks before torch is imported."""
-    if launched_place() is None and config.trainer.num_nodes not in ("auto", 1):
-        yield (
-            f"trainer.num_nodes={config.trainer.num_nodes}, but no launcher started this process. "
-            "Start it with torchrun on each node, or set trainer.num_nodes=1."
-        )
-    yield from problems_of(config, counted_ranks(config))
+    trainer, ranks = config.trainer, None
+    try:
+        yield from _launcher_problems(config)
+        here = origin()
+        each = 1 if trainer.devices == "auto" and trainer.accelerator == "cpu" else trainer.devices
+        if isinstance(here, Place):
+            ranks = here.ranks
+        elif each != "auto" and config.launcher.name != "ray":
+            ranks = each * (here.count if here.launcher or trainer.num_nodes == "auto" else trainer.num_nodes)
+    except UserError as error:
+        yield str(error)
+    yield from problems_of(config, ranks)
 
 
-def launch(config: Config, work: Callable[..., T], *, restarts: int = 0) -> T:
-    """Call `work(run, stop)` on every rank, and return what the first one returns."""
-    started = time.time()
-    from loomtrain import devices
-    from loomtrain.launch.local import Supervisor
-    from loomtrain.launch.rank import Job, join
-
-    device = devices.select(config.trainer.accelerator)
-    ranks = counted_ranks(config) or device.count()
-    refuse(list(problems_of(config, ranks)))
-    if place := launched_place():
-        console.speak_if(place.rank == 0)
-        _note_overridden_counts(config, place)
-        return join(Job(config, _prepare(config, device, place), device, work, started), place, "env://")
-
-    with Supervisor(config.trainer.hang_timeout, config.trainer.shutdown_timeout) as supervisor:
-        # In a process of its own, so that this one stays without threads and can fork the ranks.
-        inputs = supervisor.alone(_prepare, config, device, Place(0, ranks, 0, ranks))
-        return supervisor.ranks(Job(config, inputs, device, work, started), ranks, restarts)
-
-
-def _prepare(config: Config, device: "type[Device]", place: Place) -> "Inputs":
-    from loomtrain.inputs import gather_inputs
-    from loomtrain.planning.warning import warn_unless_it_fits
-
-    inputs = gather_inputs(config)
-    if place.rank == 0:
-        warn_unless_it_fits(config, inputs.task, layout_of(config, place.ranks), device, place.local_ranks)
-    return inputs
+def _launcher_problems(config: Config) -> Iterable[str]:
+    here, trainer = origin(), config.trainer
+    if config.launcher.name == "ray":
+        if isinstance(here, Place) or here.count > 1:
+            yield f"launcher=ray starts the ranks itself, and {here.launcher} has started several. Use one of the two."
+    elif isinstance(here, Place):
+        if here.launcher != "torchrun" and trainer.devices not in ("auto", here.local_ranks):
+            yield (
+                f"{here.launcher} started {here.local_ranks} tasks on this node, for "
+                f"trainer.devices={trainer.devices}. Start one task on each node, or one for each device."
+            )
+    elif not here.launcher:
+        given = int(os.environ.get("SLURM_JOB_NUM_NODES", 1))
+        if (nodes := given if trainer.num_nodes == "auto" else trainer.num_nodes) > 1:
+            asked = f"This Slurm job has {nodes} nodes" if trainer.num_nodes == "auto" else f"trainer.num_nodes={nodes}"
+            yield (
+                f"{asked}, but no launcher started this process. "
+                "Start it with srun, mpirun or torchrun, or set trainer.num_nodes=1."
+            )
 
 
-def _note_overridden_counts(config: Config, place: Place) -> None:
-    for name, count in (("devices", place.local_ranks), ("num_nodes", place.ranks // place.local_ranks)):
-        if getattr(config.trainer, name) not in ("auto", count):
-            console.say(f"The launcher's count, {count}, replaces trainer.{name}={getattr(config.trainer, name)}.")
+def set_up(config: Config, compile_only: bool = False) -> None:
+    """Export what this process's device reads when torch is imported. Call it before importing the work to launch."""
+    if config.launcher.name != "ray":  # whose workers do it, each for itself
+        if isinstance(here := origin(), Place):
+            os.environ.update(here.variables())
+        devices.select(config, compile_only)
+
+
+def launch(config: Config, work: Callable[..., T], *, restarts: int = 0, compile_only: bool = False) -> T:
+    """Call `work(run, stop)` on every rank, and return what the first one here returns."""
+    if config.launcher.name == "ray":
+        from loomtrain.launch.ray import on_ray
+
+        return on_ray(config, work, compile_only)
+    device = devices.select(config, compile_only)
+    from loomtrain.launch.node import run_here
+
+    return run_here(config, work, device, origin(), restarts)

@@ -32,14 +32,21 @@ class Ending:
 
 
 class Child:
-    def __init__(self, report: Path, function: Callable[..., Any], *arguments: Any) -> None:
+    def __init__(
+        self, report: Path, function: Callable[..., Any], *arguments: Any, fresh: dict[str, str] | None = None
+    ) -> None:
+        """With `fresh` it is a new interpreter, which has those variables before it imports anything."""
         self.report = report
         report.unlink(missing_ok=True)
         sys.stdout.flush()
         # Until the child has put the usual handlers back, a signal would reach its copy of ours.
         before = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
-        self.process = CONTEXT.Process(target=_main, args=(os.getpid(), report, function, arguments))
+        context: Any = multiprocessing.get_context("spawn") if fresh else CONTEXT
+        self.process = context.Process(target=_main, args=(os.getpid(), report, function, arguments))
+        os.environ.update(fresh or {})
         self.process.start()
+        for name in fresh or ():
+            del os.environ[name]
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
     @property

@@ -2,10 +2,10 @@
 
 import os
 import signal
-import socket
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, Self
@@ -13,7 +13,7 @@ from typing import Any, Self
 from loomtrain import console
 from loomtrain.errors import Interrupted, RunError, UserError, some
 from loomtrain.launch.child import CONTEXT, Child
-from loomtrain.launch.place import Place
+from loomtrain.launch.place import LOOPBACK, Node, Place
 from loomtrain.launch.rank import MEMORY_ADVICE, Job, join
 from loomtrain.stop import SIGNALS
 
@@ -24,6 +24,7 @@ class Supervisor:
     def __init__(self, hang_timeout: float, shutdown_timeout: float) -> None:
         self.hang_timeout, self.shutdown_timeout = hang_timeout, shutdown_timeout
         self.children: list[Child] = []
+        self.first_rank = 0  # of this node
         self.signalled: float | None = None
         self.last_beat = CONTEXT.RawValue("d", float("inf"))
 
@@ -59,12 +60,17 @@ class Supervisor:
             for child in running.values():
                 child.end()
 
-    def ranks(self, job: Job, count: int, restarts: int) -> Any:
+    def ranks(self, job: Job, node: Node, count: int, restarts: int) -> Any:
+        self.first_rank = node.index * count
         for attempt in range(restarts + 1):
-            rendezvous = f"file://{self.folder}/rendezvous-{attempt}"
-            calls = [(_rank, job, Place(rank, count, rank, count), rendezvous, self.last_beat) for rank in range(count)]
+            # A file opens no port. Vendors' runtimes find one another through the first rank's address.
+            by_file = node.count == 1 and job.device.forks
+            rendezvous = f"file://{self.folder}/rendezvous-{attempt}" if by_file else "env://"
+            places = (replace(node, address=LOOPBACK, port=0) if node.count == 1 else node).places(count)
+            calls = [(_rank, job, place, rendezvous, self.last_beat) for place in places]
+            fresh = None if job.device.forks else [place.variables() for place in places]
             try:
-                return self._supervise(calls, "Rank {}".format)
+                return self._supervise(calls, lambda index: f"Rank {self.first_rank + index}", fresh)
             except RunError as error:
                 if attempt == restarts or self.signalled:
                     raise
@@ -77,13 +83,17 @@ class Supervisor:
         for child in self.children:
             child.signal(number)
 
-    def _supervise(self, calls: list[tuple[Any, ...]], title: Callable[[int], str]) -> Any:
+    def _supervise(
+        self, calls: list[tuple[Any, ...]], title: Callable[[int], str], fresh: list[dict[str, str]] | None = None
+    ) -> Any:
         self.last_beat.value, self.children = float("inf"), []
         try:
             for index, call in enumerate(calls):
                 if self.signalled:
                     raise Interrupted
-                self.children.append(Child(self.folder / f"ending-{index}", *call))
+                self.children.append(
+                    Child(self.folder / f"ending-{index}", *call, fresh=fresh[index] if fresh else None)
+                )
             while not any(child.process.exitcode for child in self.children) and self._wait(0.5):
                 self._check_clocks()
             deadline = time.time() + _GRACE
@@ -135,16 +145,20 @@ class Supervisor:
         secondhand, _, index, error = min(failures)
         if isinstance(error, UserError):
             raise error
-        if secondhand and (silent := [index for index, ending in enumerate(endings) if ending is None]):
+        if secondhand and (
+            silent := [self.first_rank + index for index, ending in enumerate(endings) if ending is None]
+        ):
             raise RunError(
                 f"Rank {some(silent)} stopped answering (trainer.hang_timeout={self.hang_timeout:g} seconds)."
             )
+        if secondhand:
+            raise RunError(f"{title(index)} lost touch with another rank: {str(error).splitlines()[-1]}")
         raise RunError(f"{title(index)} failed: {error}")
 
 
 def _rank(job: Job, place: Place, rendezvous: str, last_beat: Any) -> Any:
-    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback, LOCAL_RANK=str(place.local_rank))
+    os.environ.update(place.variables())
+    console.quiet_libraries()
 
     def beat(watched: bool) -> None:
         last_beat.value = time.time() if watched else float("inf")

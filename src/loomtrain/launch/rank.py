@@ -1,5 +1,7 @@
 """One rank: join the others, build the run, do the work."""
 
+import os
+import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -11,10 +13,10 @@ import torch.distributed as dist
 from loomtrain import console
 from loomtrain.config import Config
 from loomtrain.config.derive import layout_of, max_seconds_of
-from loomtrain.devices import Device
+from loomtrain.devices.base import Device
 from loomtrain.errors import RunError
 from loomtrain.inputs import Inputs
-from loomtrain.launch.place import Place
+from loomtrain.launch.place import LOOPBACK, Place
 from loomtrain.parallel.mesh import Mesh
 from loomtrain.run import Run, build
 from loomtrain.stop import Stop
@@ -35,15 +37,17 @@ class Job:
     started: float  # on the wall clock
 
 
-def join(job: Job, place: Place, rendezvous: str, beat: Callable[[bool], None] = lambda watched: None) -> Any:
+def join(
+    job: Job, place: Place, rendezvous: str = "env://", beat: Callable[[bool], None] = lambda watched: None
+) -> Any:
     config, trainer = job.config, job.config.trainer
-    console.speak_if(place.rank == 0)
+    _connect(job, place, rendezvous)
+    rank = dist.get_rank()  # a TPU slice numbers its chips itself
+    console.speak_if(rank == 0)
     device = job.device(place.local_rank, place.local_ranks, trainer.deterministic)
-    timeout = timedelta(seconds=trainer.hang_timeout)
-    dist.init_process_group(device.backend, rendezvous, timeout, place.ranks, place.rank)
     try:
         kv_heads = job.inputs.task.architecture.kv_heads
-        mesh = Mesh(layout_of(config, place.ranks), place.rank, device, kv_heads, trainer.hang_timeout)
+        mesh = Mesh(layout_of(config, place.ranks), rank, device, kv_heads, trainer.hang_timeout)
         stop = Stop(job.started + max_seconds_of(config), trainer.shutdown_timeout, beat)
         result = job.work(build(config, job.inputs, mesh), stop)
     except OSError as error:  # a full disk, a store that does not answer
@@ -54,3 +58,22 @@ def join(job: Job, place: Place, rendezvous: str, beat: Callable[[bool], None] =
         raise
     dist.destroy_process_group()  # not after an error: it would wait for ranks that are waiting for this one
     return result
+
+
+def _connect(job: Job, place: Place, rendezvous: str) -> None:
+    seconds = job.config.trainer.hang_timeout
+    if place.address == LOOPBACK:  # or the ranks would listen on the network, or look up the host's name
+        loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+        for library in ("GLOO", "NCCL"):
+            os.environ[f"{library}_SOCKET_IFNAME"] = loopback
+    method = job.device.rendezvous(rendezvous)
+    try:
+        dist.init_process_group(job.device.backend, method, timedelta(seconds=seconds), place.ranks, place.rank)
+    except (dist.DistStoreError, dist.DistNetworkError) as error:
+        if rendezvous.startswith("file:"):
+            raise
+        raise RunError(
+            f"The {place.ranks} ranks did not meet at {place.address}, port {place.port} "
+            f"(trainer.hang_timeout={seconds:g} seconds): {str(error).partition(chr(10))[0]}\n"
+            "Check that every node has started and can reach that address. MASTER_ADDR and MASTER_PORT choose another."
+        ) from error

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from pytorch_lightning import LightningModule
 
 from loomtrain import console
@@ -65,6 +66,8 @@ class Module(LightningModule):
         progress.step += 1
         self.interrupted = outcome.stop
         self._note_skip(outcome)
+        if self.first_step_seconds is None:
+            run.mesh.device.after_first_step()
 
         logged = progress.step % run.config.trainer.log_every_n_steps == 0 or progress.step == run.total_steps
         progress.metrics = self._metrics(outcome, rate, logged)
@@ -73,7 +76,7 @@ class Module(LightningModule):
         # Lightning would count its interval in batches of an epoch, so it checks at every step, and we switch.
         self.trainer.limit_val_batches = float(run.validates_after(progress.step) and not self.interrupted)
         self.trainer.should_stop |= self.interrupted
-        return {"loss": self.run.stepper.buckets.all[0].master.new_tensor(outcome.loss)}
+        return {"loss": torch.tensor(outcome.loss)}
 
     def on_validation_start(self) -> None:
         self.sums = np.zeros(self.run.inputs.task.sums)

@@ -5,7 +5,7 @@ from typing import Any
 
 from pytorch_lightning.loggers import TensorBoardLogger
 
-from loomtrain import console, resume, torch_private
+from loomtrain import console, resume
 from loomtrain.checkpoint.export import export, export_adapter
 from loomtrain.checkpoint.shelf import Shelf
 from loomtrain.checkpoint.snapshot import Checkpoint
@@ -115,7 +115,7 @@ def _finish(module: Module, directory: RunDirectory, shelf: Shelf) -> dict[str, 
         resume.snapshot(run, progress, with_optimizer=False).write(source, run.mesh.savers)
 
     layout = run.mesh.layout
-    ranks = run.mesh.hosts.collect((run.mesh.device.peak_bytes(), *torch_private.graph_counts()))
+    ranks = run.mesh.hosts.collect((run.mesh.device.peak_bytes(), *run.mesh.device.graph_counts()))
     peaks, compiled, cached = map(list, zip(*ranks, strict=True))
     summary = {
         "status": "interrupted" if module.interrupted else "finished",

@@ -70,4 +70,6 @@ def make_trainer(module: Module, callbacks: list[Callback], loggers: list[Logger
     loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = step
     loop.epoch_loop.on_load_checkpoint({"_batches_that_stepped": step})
     loop.epoch_progress.increment_by(run.order.epoch(step))
+    # The step's own sum carries a signal. Lightning's broadcast would be one more wait for the device at every step.
+    loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
     return trainer

@@ -1,5 +1,6 @@
 """What a model family provides, and the forward pass that all of them share."""
 
+from collections.abc import Callable
 from enum import Enum, auto
 from fnmatch import fnmatchcase
 from typing import Any, ClassVar
@@ -74,13 +75,13 @@ class Model(nn.Module):
         """What `transformers` calls a parameter. Where it has several names, the one to prefer comes first."""
         raise NotImplementedError
 
-    def recompute(self, parts: tuple[str, ...] | None) -> None:
+    def recompute(self, parts: tuple[str, ...] | None, how: Callable[..., Any]) -> None:
         """Those parts, or with None whole blocks."""
         patterns = [self.RECOMPUTED[part] for part in parts or () if part in self.RECOMPUTED]
         for name, module in self.named_modules():
             if isinstance(module, Part):
                 named = any(fnmatchcase(name, pattern) for pattern in patterns)
-                module.recompute = isinstance(module, Block) if parts is None else named
+                module.recompute = how if (isinstance(module, Block) if parts is None else named) else None
 
     def forward(self, layers: range, x: Tensor | None, batch: MicroBatch, attend: Attend) -> Any:
         """Run some layers: from the tokens if they are the first, and through the head if they are the last."""

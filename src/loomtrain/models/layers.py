@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
 Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]  # query, key, value, dropout
 
@@ -59,11 +58,11 @@ class Part(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.recompute = False
+        self.recompute: Callable[..., Any] | None = None  # the device's way to
 
     def forward(self, *inputs: Any) -> Any:
         if self.recompute and torch.is_grad_enabled():
-            return checkpoint(self.compute, *inputs, use_reentrant=False)
+            return self.recompute(self.compute, *inputs)
         return self.compute(*inputs)
 
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from loomtrain.config.schema import Optim
+from loomtrain.config.schema import TRACED_OPTIMIZERS, Optim
+from loomtrain.optim.traced import Traced
 from loomtrain.parallel.buckets import Bucket
 
 
@@ -32,9 +33,31 @@ class LegacyAdamW(torch.optim.AdamW):
         return loss
 
 
+def _fused_adam(groups: list[dict[str, Any]], lr: float, betas: Any = (0.9, 0.999), eps: float = 1e-8) -> Any:
+    from apex.optimizers import FusedAdam
+
+    class Counted(FusedAdam):
+        """apex counts steps by group, skipped ones too. A checkpoint needs the count beside the moments."""
+
+        def step(self, closure: Any = None) -> Any:
+            loss = closure() if closure else None
+            masters = [master for group in self.param_groups for master in group["params"]]
+            if masters[0].grad is not None:
+                done = int(self.state[masters[0]].get("step", 0))
+                for group in self.param_groups:
+                    group["step"] = done
+                super().step()
+                for master in masters:
+                    self.state[master]["step"] = torch.tensor(done + 1.0)
+            return loss
+
+    return Counted([group for group in groups if group["params"]], lr=lr, betas=betas, eps=eps, adam_w_mode=True)
+
+
 _KINDS: dict[str, Any] = {
     "adamw": torch.optim.AdamW,
     "adamw_fp32OptState": LegacyAdamW,
+    "fused_adam": _fused_adam,
     "sgd": torch.optim.SGD,
     "adam": torch.optim.Adam,
     "adamax": torch.optim.Adamax,
@@ -51,12 +74,14 @@ def moments_of(optim: Optim) -> int:
     return {"sgd": 0, "adagrad": 1, "rmsprop": 1}.get(optim.name, 2) + with_momentum
 
 
-def create_optimizer(optim: Optim, buckets: list[Bucket]) -> torch.optim.Optimizer:
+def create_optimizer(optim: Optim, buckets: list[Bucket], portable: bool) -> torch.optim.Optimizer:
     decay = (0.01 if optim.name == "adamw" else 0.0) if optim.weight_decay is None else optim.weight_decay
     groups = [
         {"params": [bucket.master for bucket in buckets if bucket.decays == decays], "weight_decay": decay * decays}
         for decays in (True, False)
     ]
+    if portable and optim.name in TRACED_OPTIMIZERS:
+        return Traced(groups, optim)
     kind = _KINDS[optim.name]
     given = {
         "betas": optim.betas,

@@ -43,11 +43,22 @@ class Bucket:
         places = zip(self.shards, self.starts, strict=True)
         return [flat[start : start + shard.size].view(extent(shard.box)) for shard, start in places]
 
-    def pieces(self, owned: Tensor, once: bool = False) -> Iterator[Piece]:
-        """The boxes in a tensor that is laid out as `master` is. With `once`, no two ranks give the same element."""
-        if once and not self.is_first_copy:
-            return
-        span = self.share if once else self.owned
+    # Both of these take a tensor that is laid out as `master` is. A portable device would compile a graph for each
+    # slice of it, so there the tensor crosses whole.
+
+    def pieces(self, owned: Tensor) -> Iterator[Piece]:
+        """Its boxes, to be read. No two ranks give the same element."""
+        if self.is_first_copy:
+            yield from self._boxes(owned.to("cpu", copy=True) if self.mesh.device.portable else owned, self.share)
+
+    def fill(self, owned: Tensor, read: Callable[[Piece], Any]) -> None:
+        target = torch.zeros(len(owned), dtype=owned.dtype) if self.mesh.device.portable else owned
+        for piece in self._boxes(target, self.owned):
+            read(piece)
+        if target is not owned:
+            owned.copy_(target)
+
+    def _boxes(self, owned: Tensor, span: slice) -> Iterator[Piece]:
         for shard, start in zip(self.shards, self.starts, strict=True):
             first, stop = max(start, span.start), min(start + shard.size, span.stop)
             if first < stop:
@@ -124,9 +135,9 @@ class Buckets:
     def fill(self, read: Callable[[Piece], Any]) -> None:
         """Set the weights. Each rank reads only what it owns."""
         for bucket in self.all:
-            for piece in bucket.pieces(bucket.master):
-                read(piece)
+            bucket.fill(bucket.master, read)
             bucket.publish()
+            bucket.mesh.device.cut()
 
     def _take(self, bucket: Bucket, name: str, parameter: Tensor) -> None:
         assert parameter.grad is not None

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch import Tensor
 
-from loomtrain.devices import Device
+from loomtrain.devices.base import Device
 from loomtrain.layout import Layout
 
 T = TypeVar("T")
@@ -65,13 +65,19 @@ class Mesh:
         self.savers = self._among([everyone], "gloo")  # a background save must not cross the step's collectives
         line = next(ranks for ranks in layout.pipeline_groups() if rank in ranks)
         self.pipeline = Group(line, line.index(rank))  # it only sends and receives, which the world's group does
+        # A device that cannot send has a group for each two neighbours. Interleaving joins the last to the first.
+        self.neighbours: dict[int, Group] = {}
+        for first in range((layout.pp - (layout.chunks == 1 or layout.pp == 2)) * device.portable):
+            pairs = [sorted([ranks[first], ranks[(first + 1) % layout.pp]]) for ranks in layout.pipeline_groups()]
+            pair = self._among(pairs)
+            self.neighbours |= {other: pair for other in pair.ranks if other != rank}
 
     def _among(self, partition: list[list[int]], backend: str | None = None) -> Group:
         if len(partition[0]) == 1:
             return self.alone
-        mine = self.alone
+        mine, options = self.alone, None if backend else self.device.group_options(partition, self.layout.world)
         for ranks in partition:
-            handle = dist.new_group(ranks, self.timeout, backend)
+            handle = dist.new_group(ranks, self.timeout, backend, options)
             if self.rank in ranks:
                 mine = Group(ranks, ranks.index(self.rank), handle)
         return mine

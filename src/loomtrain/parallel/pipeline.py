@@ -27,6 +27,7 @@ def run_pipeline(mesh: Mesh, micro_batches: int, forward: Forward, blank: Callab
         if work.backward:
             start, end = alive.pop((work.stage, work.micro_batch))
             end.backward(received)
+            mesh.device.cut()
             if start is not None and start.grad is not None:
                 outgoing[work] = start.grad
             return
@@ -35,6 +36,8 @@ def run_pipeline(mesh: Mesh, micro_batches: int, forward: Forward, blank: Callab
             alive[work.stage, work.micro_batch] = received, end
         if work.stage < layout.stages - 1:
             outgoing[work] = end.detach()
+        elif not training:
+            mesh.device.cut()
 
     for action, work in schedule(layout.pp, layout.chunks, micro_batches, training)[mesh.pipeline.index]:
         source = work.source(layout.stages)
@@ -43,12 +46,33 @@ def run_pipeline(mesh: Mesh, micro_batches: int, forward: Forward, blank: Callab
         elif action == "send":
             _wait(sending.get(work.backward))
             peer = mesh.pipeline.ranks[work.stage % layout.pp]
-            sending[work.backward] = dist.isend(outgoing.pop(source).contiguous(), peer)
+            sending[work.backward] = _send(mesh, outgoing.pop(source).contiguous(), peer)
         elif source is not None:
             buffer = blank(work.micro_batch)
-            incoming[work] = dist.irecv(buffer, mesh.pipeline.ranks[source.stage % layout.pp]), buffer
+            incoming[work] = _receive(mesh, buffer, mesh.pipeline.ranks[source.stage % layout.pp]), buffer
     for transfer in sending.values():
         _wait(transfer)
+
+
+def _send(mesh: Mesh, tensor: Tensor, peer: int) -> dist.Work | None:
+    if not mesh.device.portable:
+        return dist.isend(tensor, peer)
+    _sum_with(mesh, tensor.clone(), peer)
+    return None
+
+
+def _receive(mesh: Mesh, buffer: Tensor, peer: int) -> dist.Work | None:
+    if not mesh.device.portable:
+        return dist.irecv(buffer, peer)
+    _sum_with(mesh, buffer.zero_(), peer)
+    return None
+
+
+def _sum_with(mesh: Mesh, tensor: Tensor, peer: int) -> None:
+    """A transfer as a sum with zeros. It is a graph of its own, since both ranks must load the same one."""
+    mesh.device.cut()
+    mesh.neighbours[peer].sum_(tensor)
+    mesh.device.cut()
 
 
 def _wait(transfer: dist.Work | None) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from loomtrain import torch_private
 from loomtrain.models.layers import Seam
 from loomtrain.parallel.mesh import Mesh
 
@@ -17,8 +18,7 @@ _mesh: Mesh
 _sums_in_fp32 = False
 
 
-@torch.library.custom_op("loomtrain::gather", mutates_args=())
-def _gather(x: Tensor, ranks: int) -> Tensor:
+def _gathered(x: Tensor, ranks: int) -> Tensor:
     whole = x.new_empty(ranks * len(x), *x.shape[1:])
     parts = whole.view(ranks, *x.shape)
     parts[_mesh.tensor.index] = x
@@ -26,8 +26,7 @@ def _gather(x: Tensor, ranks: int) -> Tensor:
     return whole
 
 
-@torch.library.custom_op("loomtrain::scatter", mutates_args=())
-def _scatter(x: Tensor, ranks: int) -> Tensor:
+def _scattered(x: Tensor, ranks: int) -> Tensor:
     parts = (x.float() if _sums_in_fp32 else x).contiguous().unflatten(0, (ranks, -1))
     return _mesh.device.reduce_scatter(parts, _mesh.tensor.handle).to(x.dtype)
 
@@ -36,6 +35,8 @@ def _remember(ctx: Any, inputs: tuple[Tensor, int], output: Tensor) -> None:
     ctx.ranks = inputs[1]
 
 
+_gather = torch.library.custom_op("loomtrain::gather", _gathered, mutates_args=())
+_scatter = torch.library.custom_op("loomtrain::scatter", _scattered, mutates_args=())
 _gather.register_fake(lambda x, ranks: x.new_empty(x.shape[0] * ranks, *x.shape[1:]))
 _scatter.register_fake(lambda x, ranks: x.new_empty(x.shape[0] // ranks, *x.shape[1:]))
 _gather.register_autograd(lambda ctx, grad: (_scatter(grad, ctx.ranks), None), setup_context=_remember)
@@ -70,3 +71,31 @@ class SequenceSeam(Seam):
 
     def largest(self, values: Tensor) -> Tensor:
         return self.group.max_(values)
+
+
+class _Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, ranks: int, there: Any, back: Any) -> Tensor:
+        ctx.ranks, ctx.back = ranks, back
+        return there(x, ranks)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.back(grad, ctx.ranks), None, None, None
+
+
+class PortableSeam(SequenceSeam):
+    """Vendors' compilers cannot see into an operator of ours, so their graphs get torch's functional collectives."""
+
+    def gather(self, some_tokens: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling():
+            return _Exchange.apply(some_tokens, self.ranks, _gathered, _scattered)
+        return checkpoint(self._traced, torch_private.traced_all_gather, some_tokens, use_reentrant=False)
+
+    def scatter(self, partial_sums: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling():
+            return _Exchange.apply(partial_sums, self.ranks, _scattered, _gathered)
+        return self._traced(torch_private.traced_reduce_scatter, partial_sums)
+
+    def _traced(self, collective: Any, x: Tensor) -> Tensor:
+        return collective(x.float() if _sums_in_fp32 else x, self.group.handle).to(x.dtype)

@@ -1,7 +1,7 @@
 """The memory of a block, of the embedding and of the head, measured by running the real model on fake tensors."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -12,7 +12,7 @@ from torch import Tensor
 from loomtrain import torch_private
 from loomtrain.compilation.blocks import Half, wrap_halves
 from loomtrain.config import Config
-from loomtrain.devices.attention import Attention, fused_kernel
+from loomtrain.devices.attention import fused_kernel
 from loomtrain.devices.base import Device
 from loomtrain.devices.cpu import Cpu
 from loomtrain.layout import Layout
@@ -29,8 +29,14 @@ class Accelerator(Cpu):
     def computes_bf16(self) -> bool:
         return True
 
-    def attention(self, lengths: Sequence[int], causal: bool) -> Attention:
-        return Attention(lengths, causal, lambda *inputs: fused_kernel(*inputs[:-1], 0.0), self.place)  # type: ignore[call-arg]
+    @staticmethod
+    def kernel(query: Tensor, key: Tensor, value: Tensor, real: Tensor | None, causal: bool, rate: float) -> Tensor:
+        return fused_kernel(query, key, value, real, causal, 0.0)
+
+
+def stand_in(kind: type[Device], local_ranks: int) -> Device:
+    """What to trace on for that kind of device."""
+    return (Cpu if kind.name == "cpu" and kind is not Accelerator else Accelerator)(0, local_ranks, False)
 
 
 @dataclass(frozen=True)

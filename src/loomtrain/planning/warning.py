@@ -3,10 +3,10 @@
 from loomtrain import console
 from loomtrain.config import Config
 from loomtrain.config.derive import micro_batch_size_of
-from loomtrain.devices import Device
+from loomtrain.devices.base import Device
 from loomtrain.layout import Layout
 from loomtrain.planning.estimate import estimate
-from loomtrain.planning.trace import Accelerator, Tracer
+from loomtrain.planning.trace import Tracer, stand_in
 from loomtrain.tasks import Task
 
 
@@ -16,8 +16,7 @@ def warn_unless_it_fits(config: Config, task: Task, layout: Layout, device: type
     a_token = model.layers * (model.hidden_size + model.ffn_size + model.heads * task.seq_length) + model.vocab_size
     if 32 * (weights + micro_batch_size_of(config, model, layout) * task.seq_length * a_token * layout.pp) < memory:
         return  # by a bound far above the truth, which spares small runs the seconds that tracing takes
-    traced_on = (device if device.name == "cpu" else Accelerator)(0, local_ranks, False)
-    peak = estimate(config, task, layout, Tracer(config, task, traced_on)).peak
+    peak = estimate(config, task, layout, Tracer(config, task, stand_in(device, local_ranks))).peak
     if peak > memory:
         console.say(
             f"Warning: a rank of this run needs about {peak / 1e9:,.1f} GB, and has {memory / 1e9:,.1f} GB. "

@@ -53,6 +53,15 @@ class Task(ABC):
         return None
 
     @property
+    def packs(self) -> bool:
+        """Whether the seq_length tokens of an example may be several sequences."""
+        return False
+
+    def most_targets(self, sequences: int) -> int:
+        """How many labels so many sequences of full length can have."""
+        return sequences if self.classifies else sequences * self.seq_length
+
+    @property
     def lora(self) -> Lora | None:
         if not (peft := self.config.model_alignment_strategy.peft):
             return None

@@ -44,6 +44,10 @@ class IndexedLM(CausalLM):
         size = max(len(part) / weight for part, (_, weight) in zip(parts, blend, strict=True))
         return Blend(parts, [math.ceil(size * weight - 1e-6) for _, weight in blend])
 
+    @property
+    def packs(self) -> bool:
+        return self.config.data.reset_attention_mask
+
     def sequences(self, row: Columns, key: tuple[int | str, ...]) -> list[Sequence]:
         data, tokens = self.config.data, row["tokens"][: self.seq_length]
         labels = np.append(row["tokens"][1:], IGNORE)[: self.seq_length]

@@ -25,7 +25,7 @@ class TokenLoss(Task):
 
     def loss(self, outputs: Logits, batch: MicroBatch) -> Tensor:
         loss, hits = outputs.cross_entropy(batch.labels)
-        return torch.stack([loss, (batch.labels != IGNORE).sum(), hits])
+        return torch.stack([loss, (batch.labels != IGNORE).sum().float(), hits.float()])
 
     def metrics(self, sums: np.ndarray) -> dict[str, float]:
         return {"perplexity": math.exp(min(sums[0] / sums[1], 700))}

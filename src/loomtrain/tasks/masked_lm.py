@@ -43,5 +43,10 @@ class MaskedLM(LanguageTask):
         shown = np.select([chosen & (fate < 0.8), chosen & (fate < 0.9)], [self._facts["mask"], others], tokens)
         return [Sequence(shown, np.where(chosen, tokens, IGNORE), row.get("types"))]
 
+    def most_targets(self, sequences: int) -> int:
+        """Eight deviations above the mean. More would only cost a graph."""
+        mean = self.config.data.mask_probability * sequences * self.seq_length
+        return round(mean + 8 * mean**0.5 + 8)
+
     def metrics(self, sums: np.ndarray) -> dict[str, float]:
         return super().metrics(sums) | {"accuracy": sums[2] / sums[1]}

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid
+from torch.nn.functional import logsigmoid, pad
 
 from loomtrain.config import schema
 from loomtrain.data.batch import IGNORE, MicroBatch, Sequence
@@ -63,16 +63,16 @@ class Preference(AnsweringTask):
         return exchange[places[: self.seq_length]]
 
     def loss(self, outputs: Logits, batch: MicroBatch) -> Tensor:
-        zeros = torch.zeros(len(batch.lengths), device=batch.labels.device)
+        zeros = torch.zeros(batch.grid.rows if batch.grid else len(batch.numbers), device=batch.labels.device)
 
         def by_answer(values: Tensor) -> Tensor:
-            return zeros.index_add(0, batch.owners, values)[: len(batch.numbers)].view(-1, 2)
+            return zeros.index_add(0, batch.owners, values).view(-1, 2)
 
-        losses, rewards = self.judge(
-            by_answer(outputs.log_probabilities(batch.labels)), by_answer((batch.labels != IGNORE).float()), batch
-        )
+        counts = by_answer((batch.labels != IGNORE).float())
+        losses, rewards = self.judge(by_answer(outputs.log_probabilities(batch.labels)), counts.clamp(min=1), batch)
+        real = (counts[:, 0] > 0).float()  # a grid has rows for pairs that a short batch lacks; their rewards are 0
         right = (rewards[:, 0] > rewards[:, 1]).sum()
-        return torch.stack([losses.sum(), losses.new_tensor(len(losses)), *rewards.detach().sum(0), right])
+        return torch.stack([(losses * real).sum(), real.sum(), *rewards.detach().sum(0), right.float()])
 
     def metrics(self, sums: np.ndarray) -> dict[str, float]:
         return dict(zip(_FIGURES, sums[2:] / sums[1], strict=True))
@@ -98,8 +98,9 @@ class Dpo(Preference):
 
     def judge(self, scores: Tensor, counts: Tensor, batch: MicroBatch) -> tuple[Tensor, Tensor]:
         if self.measuring:
-            self.reference[batch.numbers] = scores.flatten().cpu()
-        rewards = self.settings.kl_beta * (scores - self.reference[batch.numbers].view(-1, 2).to(scores.device))
+            self.reference[batch.numbers] = scores.flatten().cpu()[: len(batch.numbers)]
+        reference = pad(self.reference[batch.numbers], (0, scores.numel() - len(batch.numbers)))
+        rewards = self.settings.kl_beta * (scores - reference.view(-1, 2).to(scores.device))
         return -logsigmoid(rewards[:, 0] - rewards[:, 1]), rewards
 
 

@@ -13,8 +13,12 @@ from loomtrain.tasks.language import TokenLoss
 
 
 class Sft(TokenLoss, AnsweringTask):
-    def encode(self, rows: Iterator[Row], tokenizer: Tokenizer, facts: dict[str, Any]) -> Iterator[Columns]:
+    @property
+    def packs(self) -> bool:
         settings = self.config.model_alignment_strategy.sft
+        return bool(settings and settings.packing)
+
+    def encode(self, rows: Iterator[Row], tokenizer: Tokenizer, facts: dict[str, Any]) -> Iterator[Columns]:
         pack: list[Exchange] = []
         for row in rows:
             whole = _exchange(row, tokenizer, facts)
@@ -24,9 +28,7 @@ class Sft(TokenLoss, AnsweringTask):
             if not kept.is_answer[1:].any():
                 facts["unanswered"] += 1
                 continue
-            if pack and not (
-                settings and settings.packing and sum(len(each.tokens) for each in [*pack, kept]) <= self.seq_length
-            ):
+            if pack and not (self.packs and sum(len(each.tokens) for each in [*pack, kept]) <= self.seq_length):
                 yield joined(pack)
                 pack = []
             pack.append(kept)

@@ -1,0 +1,179 @@
+"""A job under Ray Train. A worker stands for a node: it holds the node's devices, and starts their ranks.
+
+Ray calls its function in a thread, after importing torch. Ranks need signals, and their variables before that import.
+"""
+
+import json
+import os
+import pickle
+import signal
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from loomtrain import console, devices, vendors
+from loomtrain.config import Config
+from loomtrain.config.check import problems_of
+from loomtrain.config.derive import planned_ranks
+from loomtrain.errors import Interrupted, RunError, UserError, refuse
+from loomtrain.launch.apart import Apart
+from loomtrain.launch.place import Node, free_port
+from loomtrain.rundir import RunDirectory
+from loomtrain.stop import SIGNALS, handlers_restored
+
+_RESOURCES = {"cuda": "GPU", "hpu": "HPU", "tpu": "TPU", "neuron": "neuron_cores"}
+_SECONDS_BETWEEN_REPORTS = 0.5
+
+
+@dataclass(frozen=True)
+class Order:
+    """What the driver hands each worker."""
+
+    config: Config
+    work: bytes  # pickled, because loading it imports torch
+    compile_only: bool
+    directory: Path  # the driver's, which relative paths start from
+    metrics: Path
+    stop: Path  # this file appears when the driver is signalled
+    threads: str
+
+
+def on_ray(config: Config, work: Callable[..., Any], compile_only: bool) -> Any:
+    if not find_spec("ray"):
+        raise UserError("launcher=ray needs Ray. In the clone, run: scripts/venv.sh ray, or pip install '.[ray]'")
+    import ray
+
+    address = config.launcher.address
+    try:
+        alone = {} if address else {"include_dashboard": False}
+        ray.init(address or "local", logging_level="ERROR", **alone)
+    except (ConnectionError, ValueError) as error:
+        raise UserError(f"launcher.address={address} has no Ray cluster ({error}). Check `ray status`.") from error
+    try:
+        return _fit(config, work, compile_only, [node["Resources"] for node in ray.nodes() if node["Alive"]])
+    finally:
+        ray.shutdown()
+
+
+def workers_for(config: Config, nodes: list[dict[str, float]]) -> tuple[int, int, dict[str, float]]:
+    """How many workers, the ranks of each, and the resources that each asks for."""
+    asked = config.trainer.accelerator
+    if asked == "xla":
+        asked = "tpu" if any("TPU" in node for node in nodes) and not vendors.on_neuron(asked) else "neuron"
+    offered = (name for name in _RESOURCES.values() if any(name in node for node in nodes))
+    resource = next(offered, None) if asked == "auto" else _RESOURCES.get(asked)
+    most = int(max(node.get(resource, 0) for node in nodes)) if resource else 1
+    ranks, each = planned_ranks(config, most or 1)
+    if resource and not config.launcher.address and ranks > most:  # a cluster may still grow
+        raise UserError(f"Ray finds {most} {resource} here, for {ranks} ranks. Use fewer, or set launcher.address.")
+    refuse(list(problems_of(config, ranks)))
+    if resource:
+        return ranks // each, each, {resource: each}
+    cores = [node.get("CPU", 0) for node in nodes]
+    share = min(max(cores), sum(cores) / (ranks // each))
+    return ranks // each, each, {"CPU": int(share) or int(share * 100) / 100}  # only less than one may be a fraction
+
+
+def _fit(config: Config, work: Callable[..., Any], compile_only: bool, nodes: list[dict[str, float]]) -> Any:
+    from ray import train
+    from ray.train.torch import TorchConfig, TorchTrainer
+
+    workers, each, resources = workers_for(config, nodes)
+    directory = RunDirectory(config).path
+    (directory / "ray").mkdir(parents=True, exist_ok=True)
+    storage = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=directory / "ray"))
+    # A CPU job stays one, also on nodes that have accelerators.
+    accelerator = "cpu" if "CPU" in resources else config.trainer.accelerator
+    order = Order(
+        replace(config, trainer=replace(config.trainer, devices=each, num_nodes=workers, accelerator=accelerator)),
+        pickle.dumps(work),
+        compile_only,
+        Path.cwd(),
+        directory / "metrics.jsonl",
+        storage / "stop",
+        os.environ.get("OMP_NUM_THREADS") or str(max(1, int(resources.get("CPU", 0)) // each)),
+    )
+    console.say(f"Asking Ray for {workers} x {resources}.")
+    trainer = TorchTrainer(
+        _worker,
+        train_loop_config={"order": order},
+        torch_config=TorchConfig(backend="gloo"),  # for the workers; the ranks make their own group
+        scaling_config=train.ScalingConfig(
+            num_workers=workers, use_gpu="GPU" in resources, resources_per_worker=resources
+        ),
+        run_config=train.RunConfig(
+            name=storage.name,
+            storage_path=str(storage.parent),
+            failure_config=train.FailureConfig(max_failures=config.launcher.max_failures),
+        ),
+    )
+    # In the main thread Ray would take Ctrl-C for itself, and end the workers before they save.
+    with handlers_restored(), ThreadPoolExecutor(1) as pool:
+        for number in SIGNALS:
+            signal.signal(number, lambda *_: order.stop.touch())
+        try:
+            result = pool.submit(trainer.fit).result().return_value
+        except train.TrainingFailedError as error:
+            raise RunError(f"Ray gave up (launcher.max_failures={config.launcher.max_failures}): {error}") from error
+    if isinstance(result, Exception):
+        raise result
+    return result
+
+
+def _worker(given: dict[str, Order]) -> Any:
+    import ray.train
+    import torch.distributed as dist
+
+    def from_all(value: Any) -> list[Any]:
+        values = [None] * dist.get_world_size()
+        dist.all_gather_object(values, value)
+        return values
+
+    order = given["order"]
+    address, port = from_all((ray.util.get_node_ip_address(), free_port()))[0]
+    node = Node(dist.get_rank(), dist.get_world_size(), address, port, "Ray")
+    env = os.environ | {"OMP_NUM_THREADS": order.threads}
+    apart, news = Apart(_node, order, node, env=env, cwd=order.directory), _news(order.metrics)
+    try:
+        ended = [False]
+        while not all(ended):
+            time.sleep(_SECONDS_BETWEEN_REPORTS)
+            if order.stop.exists():
+                apart.process.terminate()
+            # Every worker must report as often as the others.
+            ended, metrics = zip(*from_all((apart.process.poll() is not None, next(news))), strict=True)  # type: ignore[assignment]
+            if metrics[0]:
+                ray.train.report(metrics[0])
+        return apart.result()
+    except (UserError, Interrupted) as error:
+        return error  # raised, it would make Ray try again
+    finally:
+        apart.process.kill()
+
+
+def _news(path: Path) -> Iterator[dict[str, Any]]:
+    """Each time it is asked, the latest of every metric that the run has logged since it was last asked."""
+    known, read = (path.stat().st_ino, path.stat().st_size) if path.exists() else (None, 0)
+    while True:
+        lines = []
+        if path.exists():
+            with path.open("rb") as file:
+                inode = os.fstat(file.fileno()).st_ino  # a resume writes the file anew
+                known, read = inode, read if inode == known else 0
+                file.seek(read)
+                lines = file.read().split(b"\n")[:-1]
+                read += sum(len(line) + 1 for line in lines)
+        yield {name: value for line in lines for name, value in json.loads(line).items()}
+
+
+def _node(order: Order, node: Node) -> Any:
+    console.quiet_libraries()
+    device = devices.select(order.config, order.compile_only)
+    from loomtrain.launch.node import run_here
+
+    return run_here(order.config, pickle.loads(order.work), device, node, restarts=0)
