@@ -4,4 +4,4 @@ set -euo pipefail
 root=$(cd "$(dirname "$0")" && pwd)
 "$root/scripts/venv.sh" dev,ray,s3
 for argument; do [ -e "${argument%%::*}" ] && exec "$root/.venv/bin/python" -m pytest -c "$root/pyproject.toml" "$@"; done
-cd "$root" && exec .venv/bin/python -m pytest "$@"
+cd "$root" && exec .venv/bin/python -m pytest --numprocesses=2 --dist=loadfile "$@"

@@ -10,6 +10,8 @@ import pytest
 from loomtrain import console
 
 os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")  # the models are tiny
+# Many tests compile from nothing. These spare each the same headers and probes, and change no graph.
+os.environ.update(TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS="1", TORCHINDUCTOR_VEC_ISA_OK="1")
 for name in ("CONF_FILE", "TRAIN_ITERS", "COMPILE"):
     os.environ.pop(name, None)
 console.quiet_libraries()

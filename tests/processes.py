@@ -26,6 +26,7 @@ CONTEXT.set_forkserver_preload(
         "psutil",
         "pytest",
         "torch._dynamo",
+        "torch._inductor.compile_fx",
         "torch.utils.tensorboard",
         "transformers.models.auto.tokenization_auto",
         "transformers.models.auto.modeling_auto",

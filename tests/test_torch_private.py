@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from processes import Process
+from processes import Process, on_ranks
 
 from loomtrain import torch_private
 from loomtrain.compilation.blocks import Half
@@ -31,6 +31,21 @@ def test_one_graph_serves_every_length():
         torch_private.mark_length_dynamic(x := torch.ones(length), 1024)
         double(x)
     assert len(graphs) == 1
+
+
+def exchanged_in_a_graph(run, stop):
+    def exchange(x):
+        whole = torch_private.traced_all_gather(x, run.mesh.tensor.handle)
+        return torch_private.traced_reduce_scatter(whole * whole.sum(), run.mesh.tensor.handle)
+
+    x = torch.tensor([1.0 + run.mesh.rank], requires_grad=True)
+    (y := torch.compile(exchange, backend="aot_eager", fullgraph=True)(x)).sum().backward()
+    return run.mesh.hosts.collect((y.item(), x.grad.item(), torch_private.graphs_traced()))
+
+
+def test_collectives_in_a_graph_have_gradients(zoo):
+    # Rank r has x = 1 + r and gets y = 2 x (x0 + x1); the sum of both is 2 (x0 + x1)^2.
+    assert on_ranks((zoo.config("llama"), "parallel=tp2"), exchanged_in_a_graph) == [(6, 12, 1), (12, 12, 1)]
 
 
 def test_a_failing_backend_raises_the_compilers_error():

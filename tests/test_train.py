@@ -157,6 +157,15 @@ def test_python_and_torchrun_give_the_commands_losses(zoo):
     assert summary(folder)["val_loss"] == summary("command")["val_loss"] and summary(folder)["layout"]["dp"] == 2
 
 
+@pytest.mark.parametrize(("steps", "traced"), [("2", 2), ("[3,9]", 3)])
+def test_each_rank_writes_a_trace_of_the_steps_that_were_asked_for(zoo, steps, traced):
+    words = zoo.config("llama"), "parallel=dp2", "model.num_layers=1", "exp_manager.explicit_log_dir=run"
+    assert "own seconds" in command("train", *words, f"trainer.profile_steps={steps}")
+    for rank in range(2):
+        events = json.loads(Path(f"run/profile/rank-{rank}.json").read_text())["traceEvents"]
+        assert sum(event.get("name", "").startswith("Optimizer.step") for event in events) == traced
+
+
 def test_a_vendors_environment_gets_the_install_command():
     Path("site/torch_neuronx-2.14.dist-info").mkdir(parents=True)
     Path("site/torch_neuronx-2.14.dist-info/METADATA").write_text("Name: torch_neuronx\n")

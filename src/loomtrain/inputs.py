@@ -30,8 +30,7 @@ class Inputs:
 
 
 def gather_inputs(config: Config) -> Inputs:
-    data, tokenizer = config.data, tokenizer_of(config)
-    task = tasks.create(config, architecture_of(config, tokenizer.facts["size"] if tokenizer else None), tokenizer)
+    data, task = config.data, new_task(config)
     train = task.read(source_of(config, "train")) if data.train_dir or data.data_prefix else None
     validation = None
     if data.val_dir or data.data_prefix:
@@ -52,6 +51,12 @@ def gather_inputs(config: Config) -> Inputs:
         pretrained = match(folder, models.create(task.architecture, task.classifies), task.keeps_head)
         task.notices += filter(None, [pretrained.notice])
     return Inputs(task, train, validation, pretrained, position)
+
+
+def new_task(config: Config) -> Task:
+    """With its tokenizer, which may decide the vocabulary's size. It has read no data yet."""
+    tokenizer = tokenizer_of(config)
+    return tasks.create(config, architecture_of(config, tokenizer.facts["size"] if tokenizer else None), tokenizer)
 
 
 def source_of(config: Config, split: str) -> Source:

@@ -1,5 +1,6 @@
 """Every use of a private torch API. tests/test_torch_private.py fails when torch moves one."""
 
+import os
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -63,7 +64,7 @@ def configure_inductor() -> None:
     # A backward graph is otherwise compiled on first use, which compiling ahead never reaches.
     functorch.force_non_lazy_backward_lowering = True
     # That header takes seconds to build, is kept outside the cache, and is built even when every graph is a hit.
-    inductor.cpp_cache_precompile_headers = False
+    inductor.cpp_cache_precompile_headers = os.environ.get("TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS") == "1"
     inductor.compile_threads = 1  # each rank would start a pool of workers, at a few hundred MB each
 
 

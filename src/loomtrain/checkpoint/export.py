@@ -74,9 +74,7 @@ def _model(checkpoint: Checkpoint, lora: Lora | None) -> models.Model:
 
 
 def _stored_names(model: models.Model) -> dict[str, str]:
-    """A parameter that several modules share is stored under the first's name."""
-    first = {id(parameter): name for name, parameter in model.named_parameters()}
-    return {name: first[id(parameter)] for name, parameter in model.named_parameters(remove_duplicate=False)}
+    return {name: first for first, names in model.aliases().items() for name in names}
 
 
 def _read(checkpoint: Checkpoint, stored: dict[str, str], name: str) -> Tensor:

@@ -35,11 +35,9 @@ class Pretrained:
 def match(source: str, model: Model, same_classes: bool) -> Pretrained:
     """Pair a whole model's parameters with the tensors of `source`, without reading any."""
     stored, found, missing = _index(source), {}, []
-    aliases: dict[int, list[str]] = {}
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        aliases.setdefault(id(parameter), []).extend(model.hugging_face_names(name))
+    aliases = model.aliases()
     for name, parameter in model.named_parameters():
-        names = aliases[id(parameter)]
+        names = [theirs for alias in aliases[name] for theirs in model.hugging_face_names(alias)]
         # A model saved without its head has no `bert.` or `model.` before its names.
         bare = [each.partition(".")[2] for each in names if each.startswith(("model.", "bert.", "roberta."))]
         present = [each for each in names + bare if each in stored]

@@ -60,7 +60,7 @@ def optimizer_state(buckets: Buckets, optimizer: torch.optim.Optimizer) -> tuple
             if value is not None and value.ndim:
                 pieces += named(f"{kind}/", bucket.pieces(value))
             elif value is not None:
-                counters[kind] = value.item()
+                counters[kind] = value.cpu().item()
     return pieces, counters
 
 

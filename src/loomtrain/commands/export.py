@@ -5,7 +5,6 @@ from pathlib import Path
 from loomtrain import console
 from loomtrain.architecture import from_hugging_face
 from loomtrain.config import load_config
-from loomtrain.config.derive import architecture_of
 from loomtrain.errors import RunError, UserError
 from loomtrain.files import whole_folder
 from loomtrain.hub import read_json
@@ -49,7 +48,7 @@ def _ours(source: str, out: Path, arguments: Namespace) -> object:
 def _nxdt(source: Path, out: Path, arguments: Namespace) -> object:
     from loomtrain.checkpoint.nxdt import convert
     from loomtrain.checkpoint.nxdt_files import NxdtFiles
-    from loomtrain.inputs import tokenizer_of
+    from loomtrain.inputs import new_task
 
     described = Path(arguments.config or source / "config.json")
     if not described.is_file():
@@ -57,8 +56,8 @@ def _nxdt(source: Path, out: Path, arguments: Namespace) -> object:
     if described.suffix == ".json":
         architecture, tokenizer = from_hugging_face(read_json(described)), None
     else:
-        tokenizer = tokenizer_of(config := load_config(described))
-        architecture = architecture_of(config, tokenizer.facts["size"] if tokenizer else None)
+        task = new_task(load_config(described))
+        architecture, tokenizer = task.architecture, task.tokenizer
     with whole_folder(out) as folder:
         written = convert(NxdtFiles(source), architecture, folder, arguments.dtype or "float32")
         for path in tokenizer.files if tokenizer else ():

@@ -18,13 +18,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 def main(arguments: Namespace) -> int:
     out = require_new(arguments.out)
     config = config_from(arguments, lambda config: [*problems_of(config, None), *data_problems(config)])
-    from loomtrain import tasks
-    from loomtrain.config.derive import architecture_of
     from loomtrain.data.dataset import save_dataset
-    from loomtrain.inputs import source_of, tokenizer_of
+    from loomtrain.inputs import new_task, source_of
 
-    tokenizer = tokenizer_of(config)
-    task = tasks.create(config, architecture_of(config, tokenizer.facts["size"] if tokenizer else None), tokenizer)
+    task = new_task(config)
     if task.sequences_in_example > 1 or config.data.data_prefix or config.model_alignment_strategy.sft:
         raise UserError("Fine-tuning and Megatron data are not prepared: give them to `loomtrain train` as they are.")
     rows = task.read(source_of(config, "train"))

@@ -114,6 +114,8 @@ def _run_problems(config: Config) -> Iterator[str]:
     for name in ("val_check_interval", "limit_val_batches"):
         if isinstance(value := getattr(trainer, name), float) and value > 1:
             yield f"trainer.{name}={value} is a share above 1. Write a count without a dot: {int(value)}."
+    if isinstance(steps := trainer.profile_steps, tuple) and steps[0] > steps[1]:
+        yield f"trainer.profile_steps={list(steps)} holds no step. Write [FIRST,LAST], or a count."
     for name in ("callbacks", "loggers"):
         for entry in getattr(trainer, name):
             if "_target_" not in entry:
@@ -145,7 +147,7 @@ def idle_keys(config: Config) -> list[str]:
     device = vendors.resolve(config.trainer.accelerator)
     idle = {
         "trainer.portable": config.trainer.portable and device == "cuda",
-        "compile.enabled": not config.compile.enabled and device == "xla",
+        "compile.enabled": not config.compile.enabled and device == "xla",  # which always compiles
         "launcher.address": config.launcher.name != "ray" and config.launcher.address,
         "distributed_strategy.sequence_parallel": not strategy.sequence_parallel,
         "distributed_strategy.kv_replicator": strategy.kv_replicator > 1,

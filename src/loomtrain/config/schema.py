@@ -65,6 +65,9 @@ class Trainer:
     shutdown_timeout: float = setting(600.0, "Seconds to finish the step and save after a signal.", above=0)
     hang_timeout: float = setting(1800.0, "Seconds that a rank waits for another before the job fails.", above=0)
     deterministic: bool = setting(False, "The same command gives the same bits. Always so on a CPU.")
+    profile_steps: int | tuple[int, int] | None = setting(
+        None, "Trace so many steps after the first, or those of `[FIRST,LAST]`, into `profile/`.", least=1, unset=[0]
+    )
     callbacks: tuple[dict[str, Any], ...] = setting((), "Lightning callbacks, as Hydra `_target_` entries.")
     loggers: tuple[dict[str, Any], ...] = setting((), "Lightning loggers, as Hydra `_target_` entries.")
 

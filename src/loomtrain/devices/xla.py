@@ -44,6 +44,18 @@ def _flash_attention() -> Callable[..., Tensor] | None:
     return lambda *inputs, rate: kernel(*inputs, lnc=cores, dropout_p=rate, causal=True, **layout)
 
 
+def _recompute(function: Callable[..., Any], *inputs: Any) -> Any:
+    """XLA would optimize torch's own recomputation away. torch-xla's aborts if it is handed an index tensor."""
+    floats = {at: each for at, each in enumerate(inputs) if torch.is_tensor(each) and each.is_floating_point()}
+    others = [None if at in floats else each for at, each in enumerate(inputs)]
+    places = list(floats)
+
+    def with_the_others(*given: Tensor) -> Any:
+        return function(*(given[places.index(at)] if at in places else each for at, each in enumerate(others)))
+
+    return import_module("torch_xla.utils.checkpoint").checkpoint(with_the_others, *floats.values())
+
+
 class Xla(Vendor):
     name = backend = "xla"
     compiles_blocks = False
@@ -51,7 +63,7 @@ class Xla(Vendor):
     def __init__(self, local_rank: int, local_ranks: int, deterministic: bool) -> None:
         super().__init__(local_rank, local_ranks, deterministic)
         self.xla, self.model = import_module("torch_xla"), import_module("torch_xla.core.xla_model")
-        self.recompute = import_module("torch_xla.utils.checkpoint").checkpoint  # XLA would optimize torch's away
+        self.recompute = _recompute
         self.place = self.xla.device()
         if vendors.tpu_chips():
             import_module("torch_xla.backends").set_mat_mul_precision("highest")  # or fp32 is multiplied as bf16

@@ -11,6 +11,7 @@ from typing import Any
 
 from loomtrain.errors import Interrupted, RunError, UserError
 from loomtrain.launch.child import die_with
+from loomtrain.stop import SIGNALS
 
 
 class Apart:
@@ -40,6 +41,8 @@ class Apart:
             except KeyboardInterrupt:
                 self.process.terminate()
         with self._folder:
+            if -self.process.returncode in SIGNALS:
+                raise Interrupted  # before it listened
             if self.process.returncode:
                 raise RunError(f"Training ended with status {self.process.returncode}.")
             result = pickle.loads(self._exchange.read_bytes())

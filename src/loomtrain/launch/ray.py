@@ -139,21 +139,33 @@ def _worker(given: dict[str, Order]) -> Any:
     node = Node(dist.get_rank(), dist.get_world_size(), address, port, "Ray")
     env = os.environ | {"OMP_NUM_THREADS": order.threads}
     apart, news = Apart(_node, order, node, env=env, cwd=order.directory), _news(order.metrics)
+    ended: list[Any] = []  # this node's result or error, once there is one
+    stopping = False
     try:
-        ended = [False]
-        while not all(ended):
+        while True:
             time.sleep(_SECONDS_BETWEEN_REPORTS)
-            if order.stop.exists():
+            if not stopping and (stopping := order.stop.exists()):
                 apart.process.terminate()
-            # Every worker must report as often as the others.
-            ended, metrics = zip(*from_all((apart.process.poll() is not None, next(news))), strict=True)  # type: ignore[assignment]
+            if not ended and apart.process.poll() is not None:
+                ended.append(_result_or_error(apart))
+            # Every worker must report as often as the others, and none may wait for a node that has failed.
+            endings, metrics = zip(*from_all((ended, next(news))), strict=True)
             if metrics[0]:
                 ray.train.report(metrics[0])
-        return apart.result()
-    except (UserError, Interrupted) as error:
-        return error  # raised, it would make Ray try again
+            errors = [each[0] for each in endings if each and isinstance(each[0], Exception)]
+            if errors and isinstance(errors[0], RunError):
+                raise errors[0]  # so that Ray tries again
+            if errors or all(endings):
+                return (errors or ended)[0]
     finally:
         apart.process.kill()
+
+
+def _result_or_error(apart: Apart) -> Any:
+    try:
+        return apart.result()
+    except (UserError, RunError, Interrupted) as error:
+        return error
 
 
 def _news(path: Path) -> Iterator[dict[str, Any]]:

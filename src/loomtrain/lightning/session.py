@@ -11,6 +11,7 @@ from loomtrain.checkpoint.shelf import Shelf
 from loomtrain.checkpoint.snapshot import Checkpoint
 from loomtrain.errors import UserError
 from loomtrain.lightning.module import Module
+from loomtrain.lightning.profiling import Profiling
 from loomtrain.lightning.saving import Saving, restore_callbacks
 from loomtrain.lightning.trainer import make_trainer, users_own
 from loomtrain.run import Run
@@ -55,7 +56,10 @@ def _train(run: Run, stop: Stop, directory: RunDirectory) -> dict[str, Any]:
 
     saving = Saving(shelf, callbacks, progress.step if own or directory.names_own_checkpoint else -1)
     module = Module(run, progress, stop, directory.record)
-    trainer = make_trainer(module, callbacks + [saving] * manager.create_checkpoint_callback, loggers, directory.path)
+    steps = run.config.trainer.profile_steps
+    profiling = [Profiling(steps, progress.step, directory.path / "profile")] if steps else []
+    every = [*callbacks, *profiling, *[saving] * manager.create_checkpoint_callback]
+    trainer = make_trainer(module, every, loggers, directory.path)
 
     def validate() -> None:
         if run.validation_batches and not (progress.validated or module.interrupted):

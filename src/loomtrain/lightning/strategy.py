@@ -53,11 +53,17 @@ class MeshStrategy(Strategy):
 
     @property
     def root_device(self) -> torch.device:
-        return self.mesh.device.place
+        """Lightning keeps its metrics here. On a portable device they would become part of the step's graphs."""
+        return torch.device("cpu") if self.mesh.device.portable else self.mesh.device.place
 
     @property
     def is_global_zero(self) -> bool:
         return self.mesh.rank == 0
+
+    def setup(self, trainer: Any) -> None:
+        """Lightning's own would also move the optimizer's state to `root_device`."""
+        if trainer.state.fn == "fit":
+            self.setup_optimizers(trainer)
 
     def model_to_device(self) -> None:
         pass

@@ -75,6 +75,13 @@ class Model(nn.Module):
         """What `transformers` calls a parameter. Where it has several names, the one to prefer comes first."""
         raise NotImplementedError
 
+    def aliases(self) -> dict[str, list[str]]:
+        """All names of each parameter, by its first. One that several modules share is stored under that."""
+        names: dict[int, list[str]] = {}
+        for name, parameter in self.named_parameters(remove_duplicate=False):
+            names.setdefault(id(parameter), []).append(name)
+        return {each[0]: each for each in names.values()}
+
     def recompute(self, parts: tuple[str, ...] | None, how: Callable[..., Any]) -> None:
         """Those parts, or with None whole blocks."""
         patterns = [self.RECOMPUTED[part] for part in parts or () if part in self.RECOMPUTED]

@@ -62,10 +62,7 @@ def whole(shape: tuple[int, ...]) -> Box:
 
 def cut(model: Model, mesh: Mesh, stages: list[range]) -> list[Shard]:
     """Remove from a meta model what this rank's stages do not run, and describe its share of the rest."""
-    names: dict[int, list[str]] = {}
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        names.setdefault(id(parameter), []).append(name)
-
+    names = model.aliases()
     layers = {str(layer) for stage in stages for layer in stage}
     for layer in set(model.blocks) - layers:
         del model.blocks[layer]

@@ -1,0 +1,12 @@
+#!/usr/bin/env bash
+# Real torch-xla on its CPU device, in an environment of its own (about 7 GB): XLA_VENV, or else .venv-xla/.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+venv=${XLA_VENV:-.venv-xla}
+if [ ! -e "$venv/installed" ]; then
+  python3 -m venv "$venv"
+  "$venv/bin/pip" install -qq --constraint <(grep -v '^torch==' constraints.txt) \
+    torch==2.9.1 torch-xla==2.9.0 pytest psutil --editable .
+  touch "$venv/installed"
+fi
+exec "$venv/bin/python" -m pytest -s tests/on_xla.py "$@"

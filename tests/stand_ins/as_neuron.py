@@ -1,0 +1,17 @@
+"""Native torch-neuronx."""
+
+import torch.distributed as dist
+from plug_in import AT_IMPORT, module, note, noting, register
+
+
+def load():
+    def before_group():
+        assert AT_IMPORT["NEURON_RT_NUM_CORES"] == AT_IMPORT["LOCAL_WORLD_SIZE"]
+
+    def set_device(index):
+        assert dist.is_initialized(), "the group must start the runtime"
+        note("device", index)
+
+    register("neuron", "neuron", "neuron", before_group)
+    peak, fallbacks = noting("peak", 1234), lambda: ["aten::bernoulli"]
+    module("torch_neuronx", set_device=set_device, max_memory_allocated=peak, get_fallback_ops=fallbacks)

@@ -1,0 +1,18 @@
+"""`loomtrain`, on a machine whose /dev and /sys are in ./machine. Its ranks import this file again."""
+
+import sys
+from pathlib import Path
+
+from loomtrain import cli, vendors
+
+vendors.ROOT = Path("machine").absolute()
+
+if __name__ == "__main__":
+    sys.exit(cli.main())
+else:
+    import torch
+    from plug_in import note
+
+    from loomtrain.devices.base import Device
+
+    Device.place = property(lambda _: torch.device("cpu"), lambda _, place: note("place", str(place)))
