@@ -49,6 +49,8 @@ def machine(monkeypatch):
             texts[f"{folder}/METADATA"] = f"Name: {name}\nVersion: {version}\n"
         if plug_in:
             texts[f"{folder}/entry_points.txt"] = f"[torch.backends]\nplug_in = as_{plug_in}:load\n"
+        if plug_in == "hpu":  # the one that is imported before torch
+            texts["site/habana_frameworks/__init__.py"] = "import torch"
         for name, text in texts.items():
             Path(name).parent.mkdir(parents=True, exist_ok=True)
             Path(name).write_text(text)

@@ -71,7 +71,6 @@ def test_ranks_addresses_and_ports_from_a_launchers_variables(monkeypatch, varia
         (slurm(PROCID=0, NTASKS=3, NNODES=3), ["parallel=tp2", "trainer.devices=1"], "does not divide the 3 ranks"),
         (slurm(PROCID=0, NTASKS=1, NNODES=1), ["parallel=tp2", "trainer.devices=auto"], "does not divide the 1 ranks"),
         (slurm(PROCID=0, TASKS_PER_NODE="2,1(x2)"), [], "unevenly"),
-        ({"SLURM_JOB_NUM_NODES": "4"}, [], "This Slurm job has 4 nodes, but no launcher"),
         (mpi(0, 2, 0, 1), [], "-x MASTER_ADDR"),
         (mpi(0, 2, 0, 2), ["launcher=ray"], "Use one of the two"),
         (mpi(0, 2, 0, 2), ["-m", "seed=1,2"], "A sweep needs one process"),
@@ -82,6 +81,11 @@ def test_a_mismatch_is_refused_before_connecting(zoo, variables, overrides, mess
     here = {} if "MASTER_ADDR" in message else {"MASTER_ADDR": "127.0.0.1"}
     assert message in command("train", zoo.config("llama"), *overrides, env=variables | here, status=2)
     assert not Path("runs").exists()
+
+
+def test_a_batch_script_without_srun_trains_on_its_node_and_says_so(zoo):
+    variables = slurm(PROCID=0, JOB_NUM_NODES=4) | {"SLURMD_NODENAME": "n01"}
+    assert "only this one trains" in command("train", zoo.config("llama"), "trainer.max_steps=1", env=variables)
 
 
 def two_tasks(zoo, *overrides, tasks=(0, 1), **values):
@@ -176,7 +180,7 @@ def hosts():
         for index, name in enumerate(names):
             for words in (f"address add 10.77.0.{index + 1}/24 dev cable", "link set cable up", "link set lo up"):
                 ip(f"-n {name} {words}")
-        yield [["ip", "netns", "exec", name] for name in names]
+        yield [["nsenter", f"--net=/run/netns/{name}"] for name in names]  # `ip netns exec` hides cgroups from Slurm
     finally:
         for name in names:
             ip(f"netns delete {name}")

@@ -70,7 +70,8 @@ class Stepper:
         # The loss was summed, so dividing once here gives each target the same weight however the batch was cut.
         count = shared[4].clamp(min=1)
         norm = shared[0].sqrt() / count
-        scale = ((self.clip / (norm + 1e-6)).clamp(max=1) if self.clip else 1) / count
+        # A NaN must not get into the scale: it would stay in the buckets' padding, which no later step overwrites.
+        scale = ((self.clip / (norm + 1e-6)).clamp(max=1).nan_to_num() if self.clip else 1) / count
         for bucket in self.buckets.trainable:
             bucket.gradients[bucket.owned].mul_(scale)
         outcome = Outcome(torch.cat([torch.stack([shared[3] / count, norm]), shared[1:]]))

@@ -42,14 +42,11 @@ def _launcher_problems(config: Config) -> Iterable[str]:
                 f"{here.launcher} started {here.local_ranks} tasks on this node, for "
                 f"trainer.devices={trainer.devices}. Start one task on each node, or one for each device."
             )
-    elif not here.launcher:
-        given = int(os.environ.get("SLURM_JOB_NUM_NODES", 1))
-        if (nodes := given if trainer.num_nodes == "auto" else trainer.num_nodes) > 1:
-            asked = f"This Slurm job has {nodes} nodes" if trainer.num_nodes == "auto" else f"trainer.num_nodes={nodes}"
-            yield (
-                f"{asked}, but no launcher started this process. "
-                "Start it with srun, mpirun or torchrun, or set trainer.num_nodes=1."
-            )
+    elif not here.launcher and trainer.num_nodes not in ("auto", 1):
+        yield (
+            f"trainer.num_nodes={trainer.num_nodes}, but no launcher started this process. "
+            "Start it with srun, mpirun or torchrun, or set trainer.num_nodes=1."
+        )
 
 
 def set_up(config: Config, compile_only: bool = False) -> None:

@@ -1,5 +1,6 @@
 """One process's part in a job: prepare the inputs, then be a rank, or start and watch the node's ranks."""
 
+import os
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -30,6 +31,8 @@ def run_here(config: Config, work: Callable[..., T], device: type[Device], here:
     for name, count in (("devices", first.local_ranks), ("num_nodes", first.ranks // first.local_ranks)):
         if getattr(trainer, name) not in ("auto", count):
             console.say(f"The launcher's count, {count}, replaces trainer.{name}={getattr(trainer, name)}.")
+    if not here.launcher and (nodes := os.environ.get("SLURM_JOB_NUM_NODES", "1")) != "1":
+        console.say(f"Warning: this Slurm job has {nodes} nodes, and only this one trains. Start the run with srun.")
     device.prepare_node(layout_of(config, first.ranks), first.local_ranks, isinstance(here, Place))
     if isinstance(here, Place):
         return join(Job(config, _prepare(config, device, here), device, work, started), here)

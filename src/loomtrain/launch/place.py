@@ -71,9 +71,12 @@ def origin() -> Place | Node:
 
 
 def is_first() -> bool:
-    """Of the processes that a launcher started."""
-    ranks = (os.environ.get(name) for name in ("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID", "NODE_RANK"))
-    return next(filter(None, ranks), "0") == "0"
+    """Of the processes that a launcher started. Where that cannot be made out, each must speak for itself."""
+    try:
+        here = origin()
+    except UserError:
+        return True
+    return (here.rank if isinstance(here, Place) else here.index) == 0
 
 
 def first_host(nodes: str) -> str:
