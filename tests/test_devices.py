@@ -162,6 +162,9 @@ def test_trainiums_ranks_and_nxdts_keys(zoo, machine):
     assert config.notices == ("These keys have no effect here: trainer.sequential_move_factor, compile.enabled.",)
     os.environ.update(exported)
     assert variables("xla", config, False) == exported
+    os.environ["NEURON_EXTRACT_GRAPHS_ONLY"] = "1"  # training would save numbers that mean nothing
+    with pytest.raises(UserError, match="Use COMPILE=1"):
+        variables("xla", config, False)
 
 
 def test_fused_adam_needs_cuda_and_nvidias_apex(zoo, machine):

@@ -95,7 +95,7 @@ def compile_piece(target: Target, piece: Piece, place: int) -> Compiled:
             compiled = device.compile(next(iter(calls.values()))[0], instead_of_running)
             for _, inputs in alike:
                 with suppress(_Done), torch.set_grad_enabled(piece.training):
-                    compiled(*piece.half.mark(inputs))
+                    compiled(*piece.half.mark(tuple(map(_real, inputs)) if piece.half.varies else inputs))
     except torch_private.compiler_error() as error:
         raise RunError(
             f"{str(error).strip().splitlines()[0]}\nInstall a C++ compiler, or set compile.enabled=false."
@@ -104,6 +104,12 @@ def compile_piece(target: Target, piece: Piece, place: int) -> Compiled:
     if made:
         cache.publish()
     return Compiled(made, cached, time.monotonic() - started)
+
+
+def _real(fake: Tensor) -> Tensor:
+    """Its memory is never touched. torch 2.14 would not take the length to tune for from a fake tensor."""
+    real = torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device=fake.device)
+    return real.requires_grad_(fake.requires_grad)
 
 
 def _cache(run: Run) -> GraphCache:

@@ -34,6 +34,8 @@ def variables(name: str, config: Config, compile_only: bool) -> dict[str, str]:
         usual = {"TORCH_TPU_TIER3_COMPILATION_CACHE_ROOT": _cache(name, config, "gs")}
         usual["TORCH_TPU_TIER2_COMPILATION_CACHE"] = "loomtrain"
     elif name == "xla":
+        if os.environ.get("NEURON_EXTRACT_GRAPHS_ONLY") == "1" and not compile_only:
+            raise UserError("Under neuron_parallel_compile nothing is computed. Use COMPILE=1, which starts it itself.")
         # NxDT's scripts export the two casts, and either would turn the fp32 master weights into bf16.
         needed = {"XLA_USE_BF16": "0", "XLA_DOWNCAST_BF16": "0", "XLA_DISABLE_FUNCTIONALIZATION": "0"}
         if vendors.on_neuron(name):
