@@ -87,8 +87,14 @@ def five_portable_steps(run, stop):
     return five_steps(run, stop)
 
 
-@pytest.mark.parametrize("layout", ["single", *LAYOUTS])
-@pytest.mark.parametrize("name", ["llama", "llama_tied", "bert_classes", "roberta_masked"])
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        pytest.param(name, layout, marks=[] if name == "llama_tied" or layout in ("dp2", "tp2") else pytest.mark.slow)
+        for name in ("llama", "llama_tied", "bert_classes", "roberta_masked")
+        for layout in ("single", *LAYOUTS)
+    ],
+)
 def test_so_does_it_under_the_accelerators_rules(zoo, name, layout):
     words = zoo.config(name), *zoo.from_seed(name)
     portable = on_ranks((*words, *LAYOUTS.get(layout, ()), "trainer.portable=true"), five_portable_steps)
