@@ -27,6 +27,7 @@ def private(tmp_path):
             "RAY_TMPDIR": short,
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # which means loopback only, on Linux too
+            "RAY_worker_niceness": "0",  # or the other tests would starve its workers
             "GLOO_SOCKET_IFNAME": "lo",
             "PYTHONPATH": str(ROOT / "tests"),
         }
@@ -66,6 +67,7 @@ def test_two_workers_report_survive_a_kill_and_give_the_local_losses(zoo, privat
     result = driver.wait(400)
     assert result.status == 0 and gone(started), result.output
     assert losses("run") == losses("local") and "Resuming after step" in Path("run/log.txt").read_text()
+    assert "Failed to query" not in result.output and "Reporting training result" not in result.output
     reports = [json.loads(line) for line in Path("reports").read_text().splitlines()]
     assert reports[-1]["val_loss"] == summary("run")["val_loss"] and "reduced_train_loss" in reports[0]
 

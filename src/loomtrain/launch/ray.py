@@ -28,6 +28,8 @@ from loomtrain.stop import SIGNALS, handlers_restored
 
 _RESOURCES = {"cuda": "GPU", "hpu": "HPU", "tpu": "TPU", "neuron": "neuron_cores"}
 _SECONDS_BETWEEN_REPORTS = 0.5
+# Ray's actors would print each report, and a warning a second where there is no dashboard.
+_QUIET = {"worker_process_setup_hook": "loomtrain.console.quiet_libraries"}
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ def on_ray(config: Config, work: Callable[..., Any], compile_only: bool) -> Any:
     address = config.launcher.address
     try:
         alone = {} if address else {"include_dashboard": False}
-        ray.init(address or "local", logging_level="ERROR", **alone)
+        ray.init(address or "local", logging_level="ERROR", runtime_env=_QUIET, **alone)
     except (ConnectionError, ValueError) as error:
         raise UserError(f"launcher.address={address} has no Ray cluster ({error}). Check `ray status`.") from error
     try:
