@@ -90,7 +90,7 @@ def test_a_padded_and_tokenized_set_with_class_names_trains_like_its_texts(zoo, 
     common = zoo.config("bert_classes"), "data.val_dir=null", "data.text_pair_column=other"
     from_texts, from_tokens = (run_of(*common, f"data.train_dir={source}") for source in ("raw.parquet", "padded"))
     assert from_texts.inputs.task.classes == from_tokens.inputs.task.classes == ("yes", "no")
-    assert gradients_of(from_texts)[0] == gradients_of(from_tokens)[0]
+    assert torch.equal(gradients_of(from_texts)[0].figures, gradients_of(from_tokens)[0].figures)
     assert any(notice.startswith("8 of the 12 rows") for notice in from_texts.inputs.task.notices)
 
 

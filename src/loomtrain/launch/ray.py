@@ -53,7 +53,7 @@ def on_ray(config: Config, work: Callable[..., Any], compile_only: bool) -> Any:
     address = config.launcher.address
     try:
         alone = {} if address else {"include_dashboard": False}
-        ray.init(address or "local", logging_level="ERROR", runtime_env=_QUIET, **alone)
+        ray.init(address or "local", logging_level="ERROR", runtime_env=dict(_QUIET), **alone)
     except (ConnectionError, ValueError) as error:
         raise UserError(f"launcher.address={address} has no Ray cluster ({error}). Check `ray status`.") from error
     try:
