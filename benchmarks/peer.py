@@ -1,47 +1,76 @@
-"""Hugging Face `Trainer` on prepared rows. Prints each step's seconds and loss as JSON. Run by versus_trainer.py."""
+"""Hugging Face `Trainer` on one workload, run by versus_trainer.py. It writes a line of metrics a step, as loomtrain does."""
 
 import json
 import sys
 import time
+from pathlib import Path
 
-import datasets
 import torch
 import transformers
 
+MODELS = {
+    "causal": transformers.AutoModelForCausalLM,
+    "lora": transformers.AutoModelForCausalLM,
+    "masked": transformers.AutoModelForMaskedLM,
+    "classifier": transformers.AutoModelForSequenceClassification,
+}
+
 
 class Clock(transformers.TrainerCallback):
-    def __init__(self) -> None:
-        self.ends, self.losses = [time.perf_counter()], []
+    def __init__(self, metrics: Path) -> None:
+        self.metrics = metrics
 
-    def on_log(self, args, state, control, logs, **kwargs) -> None:
+    def on_train_begin(self, *_, **__) -> None:
+        self.ended = time.perf_counter()
+
+    def on_log(self, args, state, control, logs, **_) -> None:
         if "loss" in logs:
-            self.ends.append(time.perf_counter())
-            self.losses.append(float(logs["loss"]))
+            before, self.ended = self.ended, time.perf_counter()
+            with self.metrics.open("a") as file:
+                print(json.dumps({"step_seconds": self.ended - before, "reduced_train_loss": logs["loss"]}), file=file)
 
 
-def main(model: str, rows: str, out: str, steps: str, mode: str) -> None:
+def collator(kind: str, model: str):
+    """Rows of one length get no attention mask, since SDPA is quickest without."""
+    if kind == "causal":
+        return transformers.default_data_collator
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    if kind == "classifier":
+        return transformers.DataCollatorWithPadding(tokenizer)
+    if kind == "lora":
+        tokenizer.pad_token = tokenizer.eos_token
+        padded = transformers.DataCollatorForSeq2Seq(tokenizer)  # on the right, where causal attention never looks
+    else:
+        padded = transformers.DataCollatorForLanguageModeling(tokenizer)
+    return lambda rows: {name: tensor for name, tensor in padded(rows).items() if name != "attention_mask"}
+
+
+def main(job: dict, out: Path) -> None:
+    kind, rows = job["kind"], job["rows"]
+    classes = {"num_labels": 1 + max(row["label"] for row in rows)} if kind == "classifier" else {}
+    model = MODELS[kind].from_pretrained(job["model"], dtype=torch.float32, use_cache=False, **classes)
+    if kind == "lora":
+        import peft
+
+        model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **job["lora"]))
     settings = transformers.TrainingArguments(
         out,
-        max_steps=int(steps),
-        per_device_train_batch_size=1,
-        gradient_accumulation_steps=2,
-        learning_rate=1e-4,
+        num_train_epochs=1,
+        per_device_train_batch_size=job["micro_batch"],
+        gradient_accumulation_steps=job["batch"] // job["micro_batch"],
+        learning_rate=job["rate"],
         lr_scheduler_type="constant",
         optim="adamw_torch_fused",
-        torch_compile=mode == "compiled",
-        train_sampling_strategy="sequential",
+        torch_compile=job["compiled"],
+        train_sampling_strategy="sequential",  # the rows come grouped by length
         use_cpu=True,
         logging_steps=1,
         save_strategy="no",
         report_to=[],
     )
-    network = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, use_cache=False)
-    data = datasets.load_from_disk(rows).remove_columns("attention_mask")  # all ones; without it SDPA is quickest
-    clock = Clock()
-    transformers.Trainer(network, settings, train_dataset=data, callbacks=[clock]).train()
-    seconds = [end - start for start, end in zip(clock.ends, clock.ends[1:], strict=False)]
-    print("\n" + json.dumps({"seconds": seconds, "losses": clock.losses}))
+    clock = Clock(out / "metrics.jsonl")
+    transformers.Trainer(model, settings, collator(kind, job["model"]), rows, callbacks=[clock]).train()
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(json.loads(Path(sys.argv[1]).read_text()), Path(sys.argv[2]))

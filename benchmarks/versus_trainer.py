@@ -1,87 +1,111 @@
-"""SmolLM2-135M at length 1024, micro-batch 1, global batch 2, fp32, AdamW: loomtrain and `Trainer` in turn."""
+"""loomtrain and Hugging Face `Trainer` in turn, on four workloads in fp32 with AdamW, on all cores."""
 
 import argparse
 import json
-import os
 import statistics
 import subprocess
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
-from common import NO_OUTPUT, loomtrain, machine, results, scratch
+import numpy as np
+import torch
+from common import NO_OUTPUT, Watched, loomtrain, machine, scratch, watch
+from report import Comparison, publish, table
+from workloads import LORA, WORKLOADS, Batches, Workload
 
-MODEL = "HuggingFaceTB/SmolLM2-135M"
-RECIPE = "smollm2_135m", "data=python_docs"
-AS_THE_PEER = "optim=adamw_linear", "model.optim.sched.name=constant", "model.optim.lr=1e-4", "data.shuffle=false"
+RATE = 1e-4
+AS_THE_PEER = (
+    *("optim=adamw_linear", "model.optim.sched.name=constant", f"model.optim.lr={RATE}", "precision=fp32"),
+    *("trainer.accelerator=cpu", "data.shuffle=false", "data.val_dir=null", "data.val_fraction=0"),
+)
 
 
-def peak_of(command: list[str], output: Path) -> int:
-    """The peak resident memory of the process that trains, plus what a supervisor above it holds of its own."""
-    with output.open("w") as file:
-        process = subprocess.Popen(command, stdout=file, stderr=subprocess.STDOUT)
-    supervisor = 0
-    while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
-        with suppress(psutil.Error):
-            supervisor = psutil.Process(process.pid).memory_full_info().uss if "loomtrain" in command else 0
-        time.sleep(2)
-    if ended[1]:
-        sys.exit(output.read_text())
-    return ended[2].ru_maxrss * 1024 + supervisor
+def matmul_peak() -> float:
+    """FLOP/s of the quicker of torch's and numpy's libraries, on a large square product."""
+    square, rates = np.random.default_rng(0).random((2048, 2048), np.float32), []
+    for factor in (torch.from_numpy(square), square):
+        other, seconds = factor + 1, []
+        for _ in range(10):
+            started = time.perf_counter()
+            factor @ other
+            seconds.append(time.perf_counter() - started)
+        rates.append(2 * 2048**3 / min(seconds))
+    return max(rates)
+
+
+def our_words(workload: Workload, batches: Batches, folder: Path) -> list[str]:
+    rows = folder / "rows.jsonl"
+    rows.write_text("".join(json.dumps(example.row) + "\n" for batch in batches for example in batch))
+    sizes = f"data.global_batch_size={workload.batch}", f"trainer.max_steps={len(batches)}"
+    return [workload.recipe, *AS_THE_PEER, *NO_OUTPUT, f"data.train_dir={rows}", *sizes]
+
+
+def run_peer(workload: Workload, batches: Batches, setting: str, folder: Path) -> Watched:
+    job = {name: getattr(workload, name) for name in ("kind", "model", "batch", "micro_batch")}
+    rows = [example.tokenized for batch in batches for example in batch]
+    path = folder / "job.json"
+    path.write_text(json.dumps(job | {"rows": rows, "lora": LORA, "rate": RATE, "compiled": setting == "compiled"}))
+    return watch(folder, lambda run: [sys.executable, str(Path(__file__).with_name("peer.py")), str(path), str(run)])
+
+
+def compare(workload: Workload, arguments: argparse.Namespace, folder: Path) -> Comparison:
+    steps = arguments.steps - workload.warm_up if arguments.steps else workload.steps
+    our_batches, peer_batches = workload.batches(getattr(arguments, workload.data), steps)
+    words = our_words(workload, our_batches, folder)
+    subprocess.run(loomtrain("compile", *words), check=True, stdout=subprocess.DEVNULL)
+
+    def pace(run: Watched) -> float:
+        return statistics.mean(step["step_seconds"] for step in run.steps[workload.warm_up :])
+
+    def told(name: str, run: Watched) -> Watched:
+        loss = float(run.steps[-1]["reduced_train_loss"])
+        figures = f"{pace(run):.2f} s a step, {run.peak / 1e6:,.0f} MB, last loss {loss:.4f}"
+        print(f"{workload.title}, {name}: {figures}, first step done after {run.first_step_done:.1f} s", flush=True)
+        return run
+
+    ours, theirs, settings = [], [], [arguments.peer] if arguments.peer else ["eager", "compiled"]
+    for _ in range(arguments.rounds):
+        tried = {each: told(f"Trainer {each}", run_peer(workload, peer_batches, each, folder)) for each in settings}
+        settings = [min(tried, key=lambda each: pace(tried[each]))]  # later rounds run only the quicker
+        theirs.append(tried[settings[0]])
+        run = watch(folder, lambda run: loomtrain("train", *words, f"exp_manager.explicit_log_dir={run}"))
+        ours.append(told("loomtrain", run))
+
+    trained = sum(step["tokens_per_second"] * step["step_seconds"] for step in ours[0].steps)
+    given = sum(len(example) for batch in peer_batches for example in batch)
+    if round(trained) != given:
+        sys.exit(f"loomtrain trained on {trained:.0f} tokens, and the peer on {given}.")
+    return Comparison(
+        workload.title,
+        settings[0],
+        *([pace(run) for run in runs] for runs in (ours, theirs)),
+        *(max(run.peak for run in runs) for runs in (ours, theirs)),
+        *(statistics.median(run.first_step_done for run in runs) for runs in (ours, theirs)),
+        workload.flops(our_batches[workload.warm_up :]) / steps,
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--steps", type=int, default=3, help="the first is not timed")
-    parser.add_argument("--peer", choices=["eager", "compiled"], default="eager")
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, help="of a run, with those that warm it up")
+    parser.add_argument("--peer", choices=["eager", "compiled"], help="rather than the quicker of the two")
+    parser.add_argument("--text", default="builtin:python_docs")
+    parser.add_argument("--emotion", default="hub:dair-ai/emotion:train", help="or a file of its rows")
+    parser.add_argument("--dolly", default="hub:databricks/databricks-dolly-15k:train", help="or a file of its rows")
+    parser.add_argument("--publish", action="store_true", help="write the table and the chart into docs/")
     arguments = parser.parse_args()
-    seconds, peaks, losses = {"loomtrain": [], "Trainer": []}, {"loomtrain": [], "Trainer": []}, {}
-    with scratch() as folder:
-        rows, output = folder / "rows", folder / "output"
-        subprocess.run(loomtrain("prepare", *RECIPE, "--out", rows), check=True, stdout=subprocess.DEVNULL)
-        for turn in range(arguments.rounds):
-            run = folder / f"run-{turn}"
-            here = (
-                f"data.train_dir={rows}",
-                f"trainer.max_steps={arguments.steps}",
-                f"exp_manager.explicit_log_dir={run}",
-            )
-            ours = loomtrain(
-                "train", *RECIPE, *AS_THE_PEER, *NO_OUTPUT, "precision=fp32", "trainer.accelerator=cpu", *here
-            )
-            peaks["loomtrain"].append(peak_of(ours, output))
-            steps = results(run)[1]
-            seconds["loomtrain"] += [step["step_seconds"] for step in steps[1:]]
-            losses["loomtrain"] = steps[-1]["reduced_train_loss"]
-
-            peer = [
-                sys.executable,
-                Path(__file__).with_name("peer.py"),
-                MODEL,
-                rows,
-                folder,
-                arguments.steps,
-                arguments.peer,
-            ]
-            peaks["Trainer"].append(peak_of(list(map(str, peer)), output))
-            report = json.loads(next(line for line in output.read_text().splitlines() if line.startswith('{"seconds"')))
-            seconds["Trainer"] += report["seconds"][1:]
-            losses["Trainer"] = report["losses"][-1]
-
-    print(machine())
-    for name, times in seconds.items():
-        print(
-            f"{name}: {statistics.median(times):.2f} s a step ({min(times):.2f} to {max(times):.2f}), "
-            f"peak {max(peaks[name]) / 1e6:,.0f} MB, last loss {losses[name]:.4f}"
-        )
-    speed = statistics.median(seconds["Trainer"]) / statistics.median(seconds["loomtrain"])
-    print(
-        f"{speed:.2f} times the {arguments.peer} peer's speed, in "
-        f"{max(peaks['loomtrain']) / max(peaks['Trainer']):.0%} of its memory"
-    )
+    comparisons, peak = [], matmul_peak()
+    for name in arguments.only:
+        with scratch() as folder:
+            comparisons.append(compare(WORKLOADS[name], arguments, folder))
+        peak = max(peak, matmul_peak())
+    text = f"{table(comparisons, peak)}\n\nOn {machine()}. The matmul peak is {peak / 1e9:.0f} GFLOP/s."
+    print(text)
+    if arguments.publish:
+        publish(text, comparisons)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from loomtrain.data.order import Order
 from loomtrain.data.store import Rows
 from loomtrain.inputs import Inputs
 from loomtrain.layout import Grid, share
+from loomtrain.models.layers import Dropout
 from loomtrain.models.vocabulary import Output
 from loomtrain.optim.optimizers import create_optimizer
 from loomtrain.optim.schedules import learning_rate
@@ -122,7 +123,9 @@ def build(config: Config, inputs: Inputs, mesh: Mesh) -> Run:
         parts = None if granularity == "full" else settings.activations_checkpoint_recompute or ("CoreAttention",)
         model.recompute(parts, device.recompute)
     for module in model.modules():
-        if isinstance(module, Output):
+        if isinstance(module, Dropout):
+            module.drop = device.drop
+        elif isinstance(module, Output):
             module.rows_at_once = max(16, device.logits_at_once * layout.tp // architecture.vocab_size)
 
     def decays(name: str) -> bool:

@@ -276,6 +276,9 @@ class Alignment:
 @dataclass(frozen=True)
 class Compile:
     enabled: bool = setting(True, "Compile the blocks. Without a working compiler the run goes on uncompiled.")
+    cpu_attention: bool = setting(
+        True, "On x86 Linux in fp32, build loomtrain's attention kernel with g++ and use it in place of torch's."
+    )
 
 
 @dataclass(frozen=True)

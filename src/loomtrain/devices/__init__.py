@@ -24,8 +24,15 @@ def select(config: Config, compile_only: bool = False) -> "type[Device]":
     os.environ.update(variables(name, config, compile_only))
     if name == "auto":
         name = "cuda" if import_module("loomtrain.devices.cuda").present() else "cpu"
-    module = import_module(f"loomtrain.devices.{name}")
-    kind = module.PortableCpu if name == "cpu" and config.trainer.portable else getattr(module, name.capitalize())
+    kind = _cpu(config) if name == "cpu" else getattr(import_module(f"loomtrain.devices.{name}"), name.capitalize())
     kind.count()
     kind.require(config)
     return kind
+
+
+def _cpu(config: Config) -> "type[Device]":
+    from loomtrain.devices import avx2, cpu
+
+    if config.trainer.portable:
+        return cpu.PortableCpu
+    return avx2.Avx2Cpu if config.compile.cpu_attention and avx2.usable() else cpu.Cpu

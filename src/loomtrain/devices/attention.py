@@ -9,7 +9,6 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from loomtrain.layout import Grid
 
-Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]  # query, key, value as (tokens, heads, size); dropout
 # query, key, value as (rows, heads, length, size); the keys that may be seen, or None for all; causal; dropout
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, bool, float], Tensor]
 

@@ -10,13 +10,15 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from loomtrain import torch_private
 from loomtrain.config import Config
-from loomtrain.devices.attention import Attend, Attention, GridAttention, fused_kernel
+from loomtrain.devices.attention import Attention, GridAttention, fused_kernel
 from loomtrain.errors import UserError
 from loomtrain.layout import Grid, Layout
+from loomtrain.operations import Attend, Drop
 
 # torch 2.13 renamed both.
 all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -40,6 +42,7 @@ class Device(ABC):
         """Take this rank's device. The process group comes first: Neuron's fails if the runtime has been started."""
         self.local_rank = local_rank
         self.recompute: Callable[..., Any] = partial(checkpoint, use_reentrant=False)
+        self.drop: Drop = functional.dropout
 
     @classmethod
     def require(cls, config: Config) -> None:

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from loomtrain.devices import dropout
 from loomtrain.devices.attention import fused_kernel, with_all_heads
 from loomtrain.devices.base import Device
 from loomtrain.devices.portable import Portable
@@ -28,11 +29,7 @@ def _kernel(query: Tensor, key: Tensor, value: Tensor, real: Tensor | None, caus
         real = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
     if real is not None:
         scores += torch.where(real, 0.0, -torch.inf)
-    # One 64-bit draw decides four elements.
-    draws = torch.empty(-(-scores.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
-    dropped = min(round(rate * 2**16), 2**16 - 1)
-    kept = draws.view(torch.int16)[: scores.numel()].view_as(scores) >= dropped - 2**15
-    return (scores.softmax(-1) * kept.view(torch.uint8)) @ value / (1 - dropped / 2**16)
+    return (scores.softmax(-1) * dropout.kept(scores, rate).view(torch.uint8)) @ value / (1 - rate)
 
 
 class Cpu(Device):
@@ -45,6 +42,8 @@ class Cpu(Device):
     def __init__(self, local_rank: int, local_ranks: int, deterministic: bool) -> None:
         super().__init__(local_rank, local_ranks, deterministic)
         self.place = torch.device("cpu")
+        if not self.portable:
+            self.drop = dropout.drop
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, min(cores // local_ranks, torch.get_num_threads())))
@@ -52,6 +51,8 @@ class Cpu(Device):
             # glibc gives large blocks back at once, and each step would fault the same pages in again.
             mallopt(_M_MMAP_MAX, 0)
             mallopt(_M_TRIM_THRESHOLD, -1)
+            for each in os.environ.get("XMALL", "").split():
+                mallopt(*map(int, each.split("=")))
 
     @classmethod
     def prepare_node(cls, layout: Layout, local_ranks: int, is_rank: bool) -> None:

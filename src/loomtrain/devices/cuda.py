@@ -13,10 +13,11 @@ from torch import Tensor
 
 from loomtrain import vendors
 from loomtrain.config import Config
-from loomtrain.devices.attention import Attend, Attention, fused_kernel, with_all_heads
+from loomtrain.devices.attention import Attention, fused_kernel, with_all_heads
 from loomtrain.devices.base import Device
 from loomtrain.errors import UserError
 from loomtrain.layout import Grid
+from loomtrain.operations import Attend
 
 # Dense bf16 FLOP/s, by the first entry that the device's name contains.
 _PEAK_FLOPS = {"H100 NVL": 835e12, "H100 PCIe": 756e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}

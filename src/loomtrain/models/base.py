@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from loomtrain.architecture import Architecture
 from loomtrain.data.batch import MicroBatch
-from loomtrain.models.layers import Attend, CoreAttention, Part, Seam
+from loomtrain.models.layers import CoreAttention, Part, Seam
+from loomtrain.operations import Attend
 
 
 class Split(Enum):

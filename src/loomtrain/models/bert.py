@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from loomtrain.architecture import Architecture
 from loomtrain.data.batch import MicroBatch
 from loomtrain.models.base import Block, Model, Split, renamed
-from loomtrain.models.layers import ACTIVATIONS, LayerNorm, Linear, Part, Seam, Table
+from loomtrain.models.layers import ACTIVATIONS, Dropout, LayerNorm, Linear, Part, Seam, Table
 from loomtrain.models.vocabulary import Lookup, Output
 
 _BODY = {
@@ -48,7 +48,7 @@ class Embed(nn.Module):
         self.positions = Table(a.max_positions, a.hidden_size, a.pad_id if a.first_position else None)
         self.types = Table(a.token_types, a.hidden_size)
         self.norm = LayerNorm(a.hidden_size, a.norm_eps)
-        self.dropout = nn.Dropout(a.hidden_dropout)
+        self.dropout = Dropout(a.hidden_dropout)
         self.seam = seam
 
     def position_ids(self, batch: MicroBatch) -> Tensor:
@@ -86,7 +86,7 @@ class BertBlock(Block):
         self.attention_norm = LayerNorm(a.hidden_size, a.norm_eps)
         self.mlp = MLP(a, seam)
         self.mlp_norm = LayerNorm(a.hidden_size, a.norm_eps)
-        self.dropout = nn.Dropout(a.hidden_dropout)
+        self.dropout = Dropout(a.hidden_dropout)
         # The key's bias adds the same to all of a query's scores, so its gradient is exactly zero. Computed, it
         # would be rounding noise that differs by layout, and Adam would blow that up to full-sized steps.
         self.key.get_parameter("bias").requires_grad_(False)
@@ -115,9 +115,9 @@ class LanguageHead(nn.Module):
 class ClassHead(nn.Module):
     def __init__(self, a: Architecture, seam: Seam) -> None:
         super().__init__()
-        self.first_dropout = nn.Dropout(0.0 if a.family == "bert" else a.classifier_dropout)
+        self.first_dropout = Dropout(0.0 if a.family == "bert" else a.classifier_dropout)
         self.pooler = Linear(a.hidden_size, a.hidden_size)
-        self.dropout = nn.Dropout(a.classifier_dropout)
+        self.dropout = Dropout(a.classifier_dropout)
         self.classifier = Linear(a.hidden_size, len(a.labels))
         self.seam = seam
 

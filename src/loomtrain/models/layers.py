@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]  # query, key, value, dropout
+from loomtrain.operations import Attend, Drop
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -66,6 +66,16 @@ class Part(nn.Module):
         return self.compute(*inputs)
 
 
+class Dropout(nn.Module):
+    def __init__(self, rate: float) -> None:
+        super().__init__()
+        self.rate = rate
+        self.drop: Drop = functional.dropout  # or the device's way to
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.drop(x, self.rate) if self.training and self.rate else x
+
+
 class Linear(nn.Module):
     """With a seam it ends a sub-layer: its products are partial sums, and the bias is added once, to their total."""
 
@@ -76,12 +86,12 @@ class Linear(nn.Module):
         self.seam = seam
         self.lora_a: nn.Parameter | None = None  # see lora.py
         self.lora_b: nn.Parameter | None = None
-        self.lora_scale = self.lora_dropout = 0.0
+        self.lora_scale, self.lora_dropout = 0.0, Dropout(0.0)
 
     def forward(self, x: Tensor) -> Tensor:
         y = functional.linear(x, self.weight)
         if self.lora_a is not None and self.lora_b is not None:
-            narrow = functional.linear(functional.dropout(x, self.lora_dropout, self.training), self.lora_a)
+            narrow = functional.linear(self.lora_dropout(x), self.lora_a)
             y = y + functional.linear(narrow * self.lora_scale, self.lora_b)
         if self.seam is not None:
             y = self.seam.scatter(y)

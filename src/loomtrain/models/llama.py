@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from loomtrain.architecture import Architecture
 from loomtrain.data.batch import MicroBatch
 from loomtrain.models.base import Block, Model, Split, renamed
-from loomtrain.models.layers import ACTIVATIONS, Linear, Part, RMSNorm, Seam
+from loomtrain.models.layers import ACTIVATIONS, Dropout, Linear, Part, RMSNorm, Seam
 from loomtrain.models.vocabulary import Lookup, Output
 
 _HUGGING_FACE = {
@@ -54,7 +54,7 @@ class Embed(nn.Module):
     def __init__(self, a: Architecture, seam: Seam) -> None:
         super().__init__()
         self.tokens = Lookup(a.vocab_size, a.hidden_size, seam, a.pad_id)
-        self.dropout = nn.Dropout(a.hidden_dropout)  # these are Megatron's; Hugging Face's Llama has none
+        self.dropout = Dropout(a.hidden_dropout)  # these are Megatron's; Hugging Face's Llama has none
 
     def forward(self, batch: MicroBatch) -> Tensor:
         return self.dropout(self.tokens(batch.tokens))
@@ -66,7 +66,7 @@ class GatedProduct(Part):
     def __init__(self, a: Architecture, seam: Seam) -> None:
         super().__init__()
         self.activation = ACTIVATIONS[a.activation]
-        self.dropout = nn.Dropout(a.ffn_dropout)
+        self.dropout = Dropout(a.ffn_dropout)
         self.down = Linear(a.ffn_size, a.hidden_size, a.mlp_bias, seam)
 
     def compute(self, gate: Tensor, up: Tensor) -> Tensor:
@@ -94,7 +94,7 @@ class LlamaBlock(Block):
         self.output = Linear(a.heads * a.head_size, a.hidden_size, a.attention_bias, seam)
         self.mlp_norm = RMSNorm(a.hidden_size, a.norm_eps)
         self.mlp = GatedMLP(a, seam)
-        self.dropout = nn.Dropout(a.hidden_dropout)
+        self.dropout = Dropout(a.hidden_dropout)
 
     def project(self, x: Tensor, *positional: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         x = self.seam.gather(self.attention_norm(x))

@@ -47,7 +47,7 @@ def adapt(model: Model, lora: Lora) -> None:
             outputs, inputs = module.weight.shape
             module.lora_a = shared.setdefault(group, weights(lora.rank, inputs))
             module.lora_b = weights(outputs, lora.rank)
-            module.lora_scale, module.lora_dropout = lora.alpha / lora.rank, lora.dropout
+            module.lora_scale, module.lora_dropout.rate = lora.alpha / lora.rank, lora.dropout
     if missing := sorted(({lora.targets} if isinstance(lora.targets, str) else set(lora.targets)) - matched):
         raise UserError(
             f"model_alignment_strategy.peft.target_modules has {some(missing)}, which is no matrix of a block. "

@@ -36,7 +36,7 @@ class Accelerator(Cpu):
 
 def stand_in(kind: type[Device], local_ranks: int) -> Device:
     """What to trace on for that kind of device."""
-    return (Cpu if kind.name == "cpu" and kind is not Accelerator else Accelerator)(0, local_ranks, False)
+    return (Accelerator if kind.name != "cpu" else Cpu if kind.portable else kind)(0, local_ranks, False)
 
 
 @dataclass(frozen=True)
