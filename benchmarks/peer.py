@@ -1,4 +1,4 @@
-"""Hugging Face `Trainer` on one workload, run by versus_trainer.py. It writes a line of metrics a step, as loomtrain does."""
+"""Hugging Face `Trainer` on one of versus_trainer.py's workloads. Like loomtrain, it writes a line a step."""
 
 import json
 import sys

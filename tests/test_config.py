@@ -123,6 +123,7 @@ def test_all_mistakes_are_reported_at_once_and_without_torch():
         (f"trainer.devices=8 {PP}=8", ["8 stages of 4 layers", f"DP2 x PP4: {TP}=1 {PP}=4"]),
         (f"trainer.devices=6 {TP}=4", ["the 6 ranks", f"TP2 x PP3: {TP}=2 {PP}=3"]),
         ("parallel=pp2 model.pipeline_cuts=[3]", ["does not cut 4 layers"]),
+        ("model.model_config.attention_dropout=1.5", ["attention_dropout is 1.5"]),
         ("trainer.num_nodes=2", ["no launcher"]),
         ("task=masked_lm", ["does not suit a llama"]),
         ("trainer.accelerator=cuda", ["trainer.accelerator=cpu"]),

@@ -85,6 +85,12 @@ def test_one_rank_fails_and_the_job_ends_with_its_error(zoo, what, where, messag
     assert summary("run")["status"] == "failed" and message in summary("run")["error"]
 
 
+@pytest.mark.parametrize(("what", "message"), [("SIGKILL", "was killed"), ("SIGSTOP", "stopped answering")])
+def test_a_rank_that_waits_at_shared_memory_does_not_take_the_blame(zoo, what, message):
+    output = command(*words(zoo, "parallel=tp2", fault(what, "forward", 3), "trainer.hang_timeout=5"), status=1)
+    assert f"Rank 1 {message}" in output and "Rank 0" not in output
+
+
 def test_a_lone_rank_that_hangs_is_ended(zoo):
     hang = fault("SIGSTOP", "forward", 3, rank=0), "parallel=single", "trainer.hang_timeout=1"
     assert "No rank has finished a step" in command(*words(zoo, *hang), status=1)

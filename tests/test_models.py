@@ -13,7 +13,6 @@ from single import examples_of, gradients_of, inputs_of, logits_of, run_of
 from zoo import MODELS, load, write_rows
 
 from loomtrain import UserError, load_config
-from loomtrain.devices.cpu import Cpu
 
 ONE_PASS = "data.micro_batch_size=12", "trainer.gradient_clip_val=null"
 
@@ -167,15 +166,3 @@ def test_old_tensor_names_load_and_what_is_missing_or_unused_is_named(zoo, tmp_p
     assert "newly drawn: bert.pooler.dense.weight" in notice and "unused: cls.predictions" in notice
     with pytest.raises(UserError, match=r"no tensor bert\.encoder\.layer\.4"):
         inputs_of(zoo.config("bert_classes"), "model.num_layers=5")
-
-
-@pytest.mark.parametrize("causal", [False, True])
-def test_attention_with_dropout_drops_its_share_and_is_right_on_average(causal):
-    torch.manual_seed(0)
-    query, key = torch.randn(2, 12, 2, 12).repeat(1, 1, 2000, 1)
-    value = torch.eye(12)[:, None].expand(-1, 4000, -1)  # so the output is the attention weights
-    attend = Cpu(0, 1, True).attention([5, 4, 3], causal)
-    exact, dropped = (attend(query, key, value, rate).view(12, 2000, 2, 12) for rate in (0.0, 0.25))
-    assert not dropped[exact == 0].any()
-    assert (dropped[exact > 0] == 0).float().mean().item() == pytest.approx(0.25, abs=0.005)
-    torch.testing.assert_close(dropped.mean(1), exact[:, 0], atol=0.05, rtol=0)

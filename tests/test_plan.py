@@ -33,6 +33,12 @@ def test_the_state_of_each_rank_by_hand_and_parameters_by_transformers():
     assert report["flops_per_step"] == pytest.approx(6 * 8e9 * 1024 * 8192, rel=0.1)
 
 
+def test_frozen_weights_cost_two_products_of_three():
+    words = "hf_llama3_8B_config", PLAIN, "data.seq_length=128", "--hardware=trn1"
+    lora = "model_alignment_strategy.peft.lora_rank=8"
+    assert plan(*words, lora)["flops_per_step"] / plan(*words)["flops_per_step"] == pytest.approx(2 / 3, rel=0.01)
+
+
 def test_a_run_that_does_not_fit_is_given_layouts_that_do():
     words = "hf_llama_7B_config", PLAIN, "parallel=dp", "--hardware", "v6e"
     report = plan(*words)

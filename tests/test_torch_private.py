@@ -24,6 +24,19 @@ def test_live_bytes_of_fake_tensors():
     assert (live.peak, live.now) == (2 * 4 * 2**40 + 4, total.nbytes)
 
 
+@pytest.mark.parametrize(("wanted", "kept"), [(False, 2), (True, 1)])
+def test_an_activations_result_is_kept_or_made_again(wanted, kept):
+    def mlp(x, up, down):
+        return (x @ up).square() @ down
+
+    torch.compiler.reset()
+    torch_private.recompute_elementwise(wanted)
+    inputs, shapes = [torch.ones(shape, requires_grad=True) for shape in ((5, 3), (3, 7), (7, 3))], []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: shapes.append(x.numel()) or x, lambda x: x):
+        torch.compile(mlp, backend="aot_eager_decomp_partition")(*inputs)
+    assert shapes.count(5 * 7) == kept
+
+
 def test_one_graph_serves_every_length():
     graphs = []
     double = torch.compile(lambda x: x * 2, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=False)

@@ -172,6 +172,9 @@ def _check(hf: dict[str, Any]) -> None:
     for key in _SIZES:
         if type(hf[key]) is not int or hf[key] < 1:
             raise UserError(f"The model's {key} is {hf[key]!r}. Give a whole number, 1 or more.")
+    for key in DROPOUT_KEYS:
+        if (rate := hf.get(key)) is not None and not (type(rate) in (int, float) and 0 <= rate < 1):
+            raise UserError(f"The model's {key} is {rate!r}. Give a number that is 0 or more and below 1.")
     heads = hf["num_attention_heads"]
     if heads % (hf.get("num_key_value_heads") or heads):
         raise UserError(f"The model's {hf['num_key_value_heads']} key/value heads must divide its {heads} heads.")

@@ -1,5 +1,8 @@
-"""What is known of each kind of hardware, from the vendors' documents."""
+"""What is known of each kind of hardware, from the vendors' documents, and what the host says of itself."""
 
+import os
+import resource
+import sys
 from dataclasses import dataclass
 
 
@@ -11,22 +14,9 @@ class Hardware:
 
 
 _GB, _GIB = 10**9, 2**30
-HARDWARE = {
-    each.name: each
-    for each in (
-        Hardware("trn1", 16 * _GIB, 32),
-        Hardware("trn2", 24 * _GIB, 64),
-        Hardware("a100", 80 * _GB, 8),
-        Hardware("h100", 80 * _GB, 8),
-        Hardware("h200", 141 * _GB, 8),
-        Hardware("gaudi2", 96 * _GB, 8),
-        Hardware("gaudi3", 128 * _GB, 8),
-        Hardware("v5e", 16 * _GIB, 8),
-        Hardware("v5p", 95 * _GIB, 4),
-        Hardware("v6e", 32 * _GIB, 8),
-    )
-}
-# For one rank: bytes, and dense bf16 FLOP/s.
+# Of a chip: bytes, and dense bf16 FLOP/s.
+TRAINIUMS = {"trn1": (32 * _GIB, 190e12), "trn2": (96 * _GIB, 667e12), "trn3": (144 * _GIB, 671e12)}
+GAUDIS = {"gaudi2": (96 * _GB, 432e12), "gaudi3": (128 * _GB, 1835e12)}
 TPUS = {
     "v4": (32 * _GIB, 275e12),
     "v5e": (16 * _GIB, 197e12),
@@ -34,3 +24,24 @@ TPUS = {
     "v6e": (32 * _GIB, 918e12),
     "v7": (96 * _GIB, 1153.5e12),
 }
+HARDWARE = {
+    each.name: each
+    for each in (
+        Hardware("trn1", TRAINIUMS["trn1"][0] // 2, 32),
+        Hardware("trn2", TRAINIUMS["trn2"][0] // 4, 64),
+        Hardware("a100", 80 * _GB, 8),
+        Hardware("h100", 80 * _GB, 8),
+        Hardware("h200", 141 * _GB, 8),
+        *(Hardware(name, memory, 8) for name, (memory, _) in GAUDIS.items()),
+        *(Hardware(name, TPUS[name][0], ranks) for name, ranks in (("v5e", 8), ("v5p", 4), ("v6e", 8))),
+    )
+}
+
+
+def host_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def host_peak_bytes() -> int:
+    """Of this process."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

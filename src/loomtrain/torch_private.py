@@ -56,6 +56,13 @@ def allow_many_graphs() -> None:
     torch._dynamo.config.recompile_limit = 64
 
 
+def recompute_elementwise(wanted: bool) -> None:
+    """Let a backward graph make a product's input again from what it keeps anyway, such as an activation's result."""
+    from torch._functorch import config as functorch
+
+    functorch.ban_recompute_materialized_backward = not wanted
+
+
 def configure_inductor() -> None:
     from torch._functorch import config as functorch
     from torch._inductor import config as inductor

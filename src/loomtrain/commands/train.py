@@ -9,6 +9,7 @@ from loomtrain.config import Config
 from loomtrain.config.check import data_problems, problems_of
 from loomtrain.config.load import to_yaml
 from loomtrain.errors import INTERRUPTED, UserError
+from loomtrain.imports import uncollected
 from loomtrain.launch import launch, problems_here, set_up
 from loomtrain.launch.place import Place, origin
 from loomtrain.rundir import RunDirectory
@@ -37,8 +38,9 @@ def problems(config: Config) -> list[str]:
 
 def train(config: Config) -> dict[str, Any]:
     console.quiet_libraries()
-    set_up(config)
-    from loomtrain.lightning import session
+    with uncollected():
+        set_up(config)
+        from loomtrain.lightning import session
 
     try:
         return launch(config, session.train, restarts=config.trainer.max_restarts)

@@ -74,9 +74,8 @@ class Compiler:
 
     def __init__(self, config: Config, cache: GraphCache, mesh: Mesh) -> None:
         self.config, self.cache, self.device = config, cache, mesh.device
-        self.publishes = (
-            mesh.tensor.index == mesh.data.index == 0 and not self.device.own_cache
-        )  # others compile the same
+        first = mesh.tensor.index == mesh.data.index == 0  # the others of a stage compile the same
+        self.publishes = first and not self.device.own_cache
         self.works, self.misses = True, 0
         self.compiled: dict[Any, Callable[..., Any]] = {}
 

@@ -33,6 +33,8 @@ class Device(ABC):
     portable: ClassVar[bool] = False  # see portable.py
     forks: ClassVar[bool] = True  # whether a rank may be forked from a process that has imported torch
     compiles_blocks: ClassVar[bool] = True  # with torch.compile
+    recomputes_elementwise: ClassVar[bool] = False  # in compiled blocks, which then keep about a quarter less
+    sparse_gradients: ClassVar[bool] = False  # the embedding's are summed row by row
     own_cache: ClassVar[bool] = False  # of compiled graphs
 
     kernel = staticmethod(fused_kernel)
@@ -43,6 +45,7 @@ class Device(ABC):
         self.local_rank = local_rank
         self.recompute: Callable[..., Any] = partial(checkpoint, use_reentrant=False)
         self.drop: Drop = functional.dropout
+        torch_private.recompute_elementwise(self.recomputes_elementwise)
 
     @classmethod
     def require(cls, config: Config) -> None:
@@ -130,13 +133,20 @@ class Device(ABC):
             return GridAttention(lengths, causal, self.kernel, self.place, grid)
         return Attention(lengths, causal, self.kernel, self.place)
 
+    def join(self, group: dist.ProcessGroup, timeout: float) -> None:
+        """Called by all of a group that will gather and scatter, before it does."""
+        return
+
     def all_gather(self, parts: Tensor, group: dist.ProcessGroup) -> None:
         """Fill every row of `parts` from the rank of that number."""
         all_gather_single(parts.view(-1), parts[group.rank()].view(-1), group=group)
 
-    def start_reduce_scatter(self, parts: Tensor, group: dist.ProcessGroup) -> dist.Work | None:
-        """Start to sum each row of `parts` on the rank of that number. The other rows are left undefined."""
-        return _reduce_scatter(parts[group.rank()].view(-1), parts.view(-1), group=group, async_op=True)
+    def start_reduce_scatter(self, parts: Tensor, group: dist.ProcessGroup) -> Callable[[], Any] | None:
+        """Start to sum each row of `parts` on the rank of that number, and return what finishes it.
+
+        The other rows are left undefined.
+        """
+        return _reduce_scatter(parts[group.rank()].view(-1), parts.view(-1), group=group, async_op=True).wait
 
     def reduce_scatter(self, parts: Tensor, group: dist.ProcessGroup) -> Tensor:
         """The sum over ranks of this rank's row, leaving `parts` as it is."""

@@ -6,9 +6,7 @@ from habana_frameworks.torch import hpu
 
 from loomtrain.devices.portable import Vendor
 from loomtrain.errors import UserError
-
-# Bytes and dense bf16 FLOP/s.
-_CARDS = {"GAUDI2": (96 * 10**9, 432e12), "GAUDI3": (128 * 10**9, 1835e12)}
+from loomtrain.hardware import GAUDIS
 
 
 class Hpu(Vendor):
@@ -30,7 +28,7 @@ class Hpu(Vendor):
 
     @staticmethod
     def memory(local_ranks: int) -> int:
-        return _CARDS.get(hpu.get_device_name(), _CARDS["GAUDI2"])[0]
+        return GAUDIS.get(hpu.get_device_name().lower(), GAUDIS["gaudi2"])[0]
 
     def seed(self, seed: int) -> None:
         hpu.random.manual_seed(seed)
@@ -39,5 +37,5 @@ class Hpu(Vendor):
         return hpu.max_memory_allocated()
 
     def peak_flops(self, dtype: torch.dtype) -> float | None:
-        card = _CARDS.get(hpu.get_device_name())
+        card = GAUDIS.get(hpu.get_device_name().lower())
         return card[1] if card and dtype == torch.bfloat16 else None

@@ -4,22 +4,21 @@ import os
 
 from loomtrain import vendors
 from loomtrain.errors import UserError
+from loomtrain.hardware import TRAINIUMS
 
-# Of a chip: physical cores, GiB, dense bf16 FLOP/s.
-_CHIPS = {"trn1": (2, 32, 190e12), "trn2": (8, 96, 667e12), "trn3": (8, 144, 671e12)}
 _CHIPS_IN_A_FULL_NODE = 16
 
 
 def _chip() -> tuple[int, int, float]:
-    """With the ranks that it makes in place of its cores."""
+    """Its ranks, bytes and FLOP/s."""
     instance = vendors.instance_type()
-    if instance[:4] not in _CHIPS:
+    if instance[:4] not in TRAINIUMS:
         raise UserError(
             f"This machine ({instance or 'of no known type'}) is not a Trainium instance. Set trainer.accelerator=cpu; "
             "or, to compile without the hardware, export NEURON_RT_FAKE_INSTANCE_TYPE=trn2.48xlarge."
         )
-    cores, memory, flops = _CHIPS[instance[:4]]
-    return cores if cores == 2 else cores // int(os.environ.get("NEURON_LOGICAL_NC_CONFIG", 2)), memory, flops
+    ranks = 2 if instance.startswith("trn1") else 8 // int(os.environ.get("NEURON_LOGICAL_NC_CONFIG", 2))
+    return ranks, *TRAINIUMS[instance[:4]]
 
 
 def count() -> int:
@@ -33,8 +32,8 @@ def count() -> int:
 
 
 def memory() -> int:
-    ranks, gib, _ = _chip()
-    return gib * 2**30 // ranks
+    ranks, size, _ = _chip()
+    return size // ranks
 
 
 def peak_flops() -> float:

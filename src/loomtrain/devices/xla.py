@@ -5,7 +5,6 @@ Only a rank may import torch_xla, which takes its place from the variables that 
 
 import inspect
 import os
-import resource
 import shutil
 from collections.abc import Callable
 from functools import cache
@@ -22,7 +21,7 @@ from loomtrain.devices import trainium
 from loomtrain.devices.attention import fused_kernel, with_all_heads
 from loomtrain.devices.portable import Vendor
 from loomtrain.errors import UserError
-from loomtrain.hardware import TPUS
+from loomtrain.hardware import TPUS, host_memory, host_peak_bytes
 from loomtrain.layout import Layout
 
 _RANKS_ON_A_NODE = {"trn1": (1, 2, 8, 32), "trn2": (1, 4, 16, 64)}
@@ -120,7 +119,7 @@ class Xla(Vendor):
     def memory(local_ranks: int) -> int:
         if chips := vendors.tpu_chips():
             return TPUS[chips[0]][0]
-        return trainium.memory() if _on_neuron() else os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        return trainium.memory() if _on_neuron() else host_memory()
 
     def computes_bf16(self) -> bool:
         return os.environ.get("PJRT_DEVICE") != "CPU"
@@ -134,7 +133,7 @@ class Xla(Vendor):
     def peak_bytes(self) -> int:
         if vendors.tpu_chips():
             return self.model.get_memory_info(self.place)["peak_bytes_used"]
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024  # the host's: only a TPU tells its own
+        return host_peak_bytes()  # only a TPU tells its own
 
     def peak_flops(self, dtype: torch.dtype) -> float | None:
         if dtype != torch.bfloat16 or not self.computes_bf16():

@@ -42,6 +42,7 @@ class Module(LightningModule):
         self.first_step_seconds: float | None = None
         self.sums = np.zeros(0)  # of the validation under way, or of the last
         self._step_ended = 0.0
+        self._peak_flops = run.mesh.device.peak_flops(run.stepper.dtype)
 
     def configure_optimizers(self) -> Any:
         return self.run.optimizer
@@ -134,9 +135,9 @@ class Module(LightningModule):
             "throughput": examples / seconds,
             "tokens_per_second": outcome.tokens / seconds,
         }
-        if peak := run.mesh.device.peak_flops(run.stepper.dtype):
+        if self._peak_flops:
             flops = run.inputs.task.flops(outcome.tokens, examples)
-            metrics["mfu"] = flops / seconds / (peak * run.mesh.layout.world)
+            metrics["mfu"] = flops / seconds / (self._peak_flops * run.mesh.layout.world)
         return metrics if outcome.finite else metrics | {"skipped": True}
 
     def _publish(self, metrics: dict[str, Any]) -> None:

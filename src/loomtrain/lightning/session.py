@@ -38,8 +38,7 @@ def _train(run: Run, stop: Stop, directory: RunDirectory) -> dict[str, Any]:
     if progress.step >= run.total_steps and not own:
         raise UserError(
             f"{manager.resume_from_checkpoint} is at step {progress.step}, and this run ends at step "
-            f"{run.total_steps}. "
-            "Raise trainer.max_steps, or take the weights alone with model.weight_init_only=true."
+            f"{run.total_steps}. Raise trainer.max_steps, or take the weights alone with model.weight_init_only=true."
         )
 
     if manager.create_checkpoint_callback:

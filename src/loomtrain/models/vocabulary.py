@@ -1,6 +1,8 @@
 """The two ends of a language model. Each may hold only some rows of the vocabulary, from `first_row` on."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,12 +31,19 @@ class VocabularyRows(nn.Module):
 class Lookup(VocabularyRows):
     def __init__(self, size: int, width: int, seam: Seam, pad_id: int | None) -> None:
         super().__init__(size, width, seam)
-        self.pad_id = -1 if pad_id is None else pad_id
+        self.pad_id = pad_id
+        # Is given the rows that were looked up and their gradients, which then never make a table of mostly zeros.
+        self.take_rows: Callable[[Tensor, Tensor], None] | None = None
 
     def forward(self, tokens: Tensor) -> Tensor:
         rows, here = self.locate(tokens)
-        pad_row = self.pad_id - self.first_row  # as in `transformers`, looking it up teaches it nothing
-        found = functional.embedding(rows, self.weight, pad_row if 0 <= pad_row < len(self.weight) else None)
+        if self.take_rows and torch.is_grad_enabled():
+            found = functional.embedding(rows, self.weight.detach()).requires_grad_()
+            found.register_hook(partial(self.take_rows, rows))
+        else:
+            found = functional.embedding(rows, self.weight)
+        if self.pad_id is not None:  # as in `transformers`, looking it up teaches it nothing
+            found = torch.where((tokens == self.pad_id)[:, None], found.detach(), found)
         return self.seam.scatter(found * here[:, None])
 
 
@@ -87,10 +96,9 @@ class _Gradients:
     def __init__(self, hidden: Tensor, labels: Tensor, output: Output) -> None:
         self.hidden, self.labels, self.output = hidden, labels, output
         self.d_hidden = torch.empty_like(hidden)
-        self.d_weight, self.d_bias = (
-            torch.zeros_like(each, dtype=torch.float32) if each is not None and each.requires_grad else None
-            for each in (output.weight, output.bias)
-        )
+        self.d_weight: Tensor | None = None
+        learns = output.bias is not None and output.bias.requires_grad
+        self.d_bias = hidden.new_zeros(len(output.weight), dtype=torch.float32) if learns else None
 
     def add(self, chunk: slice, probabilities: Tensor, factors: Tensor | None = None) -> None:
         """`factors` weigh the chunk's losses. The probabilities are used up."""
@@ -102,9 +110,13 @@ class _Gradients:
             self.d_bias += d_logits.sum(0)
         d_logits = d_logits.to(self.hidden.dtype)
         torch.mm(d_logits, self.output.weight, out=self.d_hidden[chunk])
-        if self.d_weight is not None and d_logits.dtype == torch.float32:
+        if not self.output.weight.requires_grad:
+            return
+        if self.d_weight is None:
+            self.d_weight = (d_logits.T @ self.hidden[chunk]).float()
+        elif d_logits.dtype == torch.float32:
             self.d_weight.addmm_(d_logits.T, self.hidden[chunk])
-        elif self.d_weight is not None:
+        else:
             self.d_weight += d_logits.T @ self.hidden[chunk]
 
     def all(self) -> tuple[Tensor | None, ...]:

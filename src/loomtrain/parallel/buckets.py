@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from loomtrain.layout import round_up
+from loomtrain.models.vocabulary import Lookup
 from loomtrain.parallel.mesh import Mesh
 from loomtrain.parallel.shards import Piece, Shard, extent
 
@@ -37,7 +38,7 @@ class Bucket:
         self.weights = torch.zeros(size, dtype=dtype, device=mesh.device.place)
         self.master = self.weights[self.owned].float() if self.trainable else self.weights
         self.gradients = self.weights.new_zeros(size if self.trainable else 0, dtype=torch.float32)
-        self.work: dist.Work | None = None
+        self.finish: Callable[[], Any] | None = None  # the reduction under way
 
     def views(self, flat: Tensor) -> list[Tensor]:
         places = zip(self.shards, self.starts, strict=True)
@@ -80,14 +81,14 @@ class Bucket:
     def start_reduction(self) -> None:
         data = self.mesh.data
         if self.divided:
-            self.work = self.mesh.device.start_reduce_scatter(self.gradients.view(data.size, -1), data.handle)
+            self.finish = self.mesh.device.start_reduce_scatter(self.gradients.view(data.size, -1), data.handle)
         elif data.size > 1:
-            self.work = dist.all_reduce(self.gradients, group=data.handle, async_op=True)
+            self.finish = dist.all_reduce(self.gradients, group=data.handle, async_op=True).wait
 
     def finish_reduction(self) -> None:
-        if self.work is not None:
-            self.work.wait()
-            self.work = None
+        if self.finish is not None:
+            self.finish()
+            self.finish = None
         for group in self.copies:
             group.sum_(self.gradients[self.owned])
 
@@ -109,6 +110,7 @@ class Buckets:
         self.trainable = [bucket for bucket in self.all if bucket.trainable]
         self._sums: dict[str, Tensor] = {}
         self._untouched: set[str] = set()
+        self._in_a_pass = dict.fromkeys(self.trainable, 0)  # gradients that a micro-batch brings
         self._awaited: dict[Bucket, int] = {}  # gradients still to come, for buckets not yet being reduced
         for bucket in self.all:
             for shard, view in zip(bucket.shards, bucket.views(bucket.weights), strict=True):
@@ -116,13 +118,13 @@ class Buckets:
                 for module, attribute in shard.holders:
                     setattr(module, attribute, parameter)
                 if shard.trainable:
-                    parameter.register_post_accumulate_grad_hook(partial(self._take, bucket, shard.name))
+                    self._listen(bucket, shard, parameter)
         for bucket in self.trainable:
             self._sums |= zip((shard.name for shard in bucket.shards), bucket.views(bucket.gradients), strict=True)
 
     def expect(self, micro_batches: int) -> None:
         self._untouched = set(self._sums)
-        self._awaited = {bucket: micro_batches * len(bucket.shards) for bucket in self.trainable}
+        self._awaited = {bucket: micro_batches * count for bucket, count in self._in_a_pass.items()}
 
     def reduce(self) -> None:
         for name in self._untouched:  # a short batch left this rank no example
@@ -139,14 +141,31 @@ class Buckets:
             bucket.publish()
             bucket.mesh.device.cut()
 
+    def _listen(self, bucket: Bucket, shard: Shard, parameter: Tensor) -> None:
+        sparse = bucket.mesh.device.sparse_gradients
+        lookups = [module for module, _ in shard.holders if sparse and isinstance(module, Lookup)]
+        for lookup in lookups:
+            lookup.take_rows = partial(self._take_rows, bucket, shard.name)
+        parameter.register_post_accumulate_grad_hook(partial(self._take, bucket, shard.name))
+        self._in_a_pass[bucket] += len(lookups) + (len(lookups) < len(shard.holders))
+
     def _take(self, bucket: Bucket, name: str, parameter: Tensor) -> None:
         assert parameter.grad is not None
         if name in self._untouched:
-            self._untouched.remove(name)
             self._sums[name].copy_(parameter.grad)
         else:
             self._sums[name] += parameter.grad
         parameter.grad = None
+        self._arrived(bucket, name)
+
+    def _take_rows(self, bucket: Bucket, name: str, rows: Tensor, gradients: Tensor) -> None:
+        if name in self._untouched:
+            self._sums[name].zero_()
+        self._sums[name].index_add_(0, rows, gradients.float())
+        self._arrived(bucket, name)
+
+    def _arrived(self, bucket: Bucket, name: str) -> None:
+        self._untouched.discard(name)
         self._awaited[bucket] -= 1
         # Reduce during the last backward pass, always in the same order, so that the ranks' collectives match.
         while self._awaited and self._awaited[first := next(iter(self._awaited))] == 0:

@@ -59,6 +59,9 @@ class Mesh:
         self.world = Group(everyone, rank)  # no handle: the default group
         self.tensor = self._among(layout.tensor_groups())
         self.data = self._among(layout.data_groups())
+        for group in (self.tensor, self.data):
+            if group.handle is not None:
+                device.join(group.handle, timeout)
         self.kv_copies = self._among(layout.tensor_groups(max(1, layout.tp // kv_heads)))
         self.ends = self._among([sorted({ranks[0], ranks[-1]}) for ranks in layout.pipeline_groups()])
         self.hosts = self._among([everyone], "gloo")

@@ -25,6 +25,7 @@ class Accelerator(Cpu):
     """Stands for any: it computes in bf16, and its attention never holds the scores, with or without dropout."""
 
     logits_at_once = Device.logits_at_once
+    recomputes_elementwise, sparse_gradients = Device.recomputes_elementwise, Device.sparse_gradients
 
     def computes_bf16(self) -> bool:
         return True

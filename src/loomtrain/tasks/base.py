@@ -74,7 +74,10 @@ class Task(ABC):
         model = self.architecture
         seen = tokens / examples / self.sequences_in_example / (2 if model.causal else 1)
         attention = 2 * model.heads * model.head_size * seen
-        return 6 * tokens * (model.layers * (model.block_size + attention) + head_size_of(self.config, model))
+        weights = model.layers * model.block_size + head_size_of(self.config, model)
+        return tokens * (
+            (4 if self.lora else 6) * weights + 6 * model.layers * attention
+        )  # frozen ones have no gradient
 
     def needed_tokenizer(self, reason: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -91,8 +94,7 @@ class Task(ABC):
         if largest >= model.vocab_size:
             raise UserError(
                 f"{source.location} has the token {largest}, but the model's vocabulary ends at "
-                f"{model.vocab_size - 1}. "
-                "Use the model's own tokenizer, or raise model.vocab_size for a new model."
+                f"{model.vocab_size - 1}. Use the model's own tokenizer, or raise model.vocab_size for a new model."
             )
         if facts.get("largest_types", 0) >= max(model.token_types, 1) and not model.causal:
             raise UserError(
@@ -102,8 +104,7 @@ class Task(ABC):
         if facts["cut"]:
             self.notices.append(
                 f"{facts['cut']:,} of the {facts.get('examples', len(store)):,} rows of {source.location} were "
-                f"cut to {self.seq_length} "
-                "tokens."
+                f"cut to {self.seq_length} tokens."
             )
         self.contents[source.split] = facts["digest"]
         return store

@@ -45,7 +45,8 @@ def library() -> ctypes.CDLL:
 
 def _run(function: str, causal: bool, rate: float, seed: Tensor, **tensors: Tensor) -> None:
     tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
-    _, heads, size = tensors["query"].shape
+    tokens, heads, size = tensors["query"].shape
+    assert tokens == len(tensors["key"]) == tensors["edges"][-1]  # the kernel would read past them in silence
     job = _Job(
         **{name: tensor.data_ptr() for name, tensor in tensors.items()},
         sequences=len(tensors["edges"]) - 1,
