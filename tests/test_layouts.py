@@ -233,8 +233,9 @@ def test_dropout_differs_between_shards_ranks_micro_batches_and_steps(zoo):
 def early_reductions(run, stop):
     """With small buckets: how many were on their way before the backward pass had ended, and how many there are."""
     stepper, early = run.stepper, []
+    run.mesh.device.boards.clear()  # as between hosts
     reduce = stepper.buckets.reduce
-    stepper.buckets.reduce = lambda: (early.extend(each for each in stepper.buckets.trainable if each.work), reduce())
+    stepper.buckets.reduce = lambda: (early.extend(each for each in stepper.buckets.trainable if each.finish), reduce())
     return five_steps(run, stop), len(early) / 5, len(stepper.buckets.trainable)
 
 
@@ -268,8 +269,8 @@ def test_tensors_do_not_pile_up_with_the_micro_batches(zoo, tmp_path, layout):
 
 def without_the_sum_over_copies(words):
     def finish(bucket):
-        if bucket.work is not None:
-            bucket.work.wait()
+        if bucket.finish is not None:
+            bucket.finish()
 
     buckets.Bucket.finish_reduction = finish
     return cli.main(words)

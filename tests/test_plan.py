@@ -7,6 +7,7 @@ from processes import Process, command
 
 from loomtrain import cli, load_config
 from loomtrain.devices.cpu import Cpu
+from loomtrain.rehearsal import task_of
 
 PLAIN = "compile.enabled=false"
 
@@ -34,9 +35,10 @@ def test_the_state_of_each_rank_by_hand_and_parameters_by_transformers():
 
 
 def test_frozen_weights_cost_two_products_of_three():
-    words = "hf_llama3_8B_config", PLAIN, "data.seq_length=128", "--hardware=trn1"
-    lora = "model_alignment_strategy.peft.lora_rank=8"
-    assert plan(*words, lora)["flops_per_step"] / plan(*words)["flops_per_step"] == pytest.approx(2 / 3, rel=0.01)
+    def flops(*words):
+        return task_of(load_config("hf_llama3_8B_config", [PLAIN, *words])).flops(128, 1)
+
+    assert flops("model_alignment_strategy.peft.lora_rank=8") / flops() == pytest.approx(2 / 3, rel=0.01)
 
 
 def test_a_run_that_does_not_fit_is_given_layouts_that_do():

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import platform
 import subprocess
 from collections.abc import Sequence
 from functools import cache
@@ -38,9 +39,7 @@ def library() -> ctypes.CDLL:
         subprocess.run(command, check=True, capture_output=True, text=True)
 
     texts = [path.read_text() for path in (source, source.with_name("tiles.h"))]
-    return ctypes.CDLL(
-        str(cached("kernels", [texts, _FLAGS, os.confstr("CS_GNU_LIBC_VERSION")], build) / "attention.so")
-    )
+    return ctypes.CDLL(str(cached("kernels", [texts, _FLAGS, platform.libc_ver()], build) / "attention.so"))
 
 
 def _run(function: str, causal: bool, rate: float, seed: Tensor, **tensors: Tensor) -> None:
