@@ -7,14 +7,10 @@ import random
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
-
-import psutil
 
 NO_OUTPUT = "exp_manager.export_model=false", "exp_manager.create_checkpoint_callback=false"
 
@@ -39,37 +35,12 @@ def train(folder: Path, *words: object) -> tuple[dict, list[dict]]:
 
 
 def results(run: Path) -> tuple[dict, list[dict]]:
-    return json.loads((run / "summary.json").read_text()), _steps(run)
+    return json.loads((run / "summary.json").read_text()), steps_of(run)
 
 
-def _steps(run: Path) -> list[dict]:
-    lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+def steps_of(run: Path) -> list[dict]:
+    lines = map(json.loads, (run / "metrics.jsonl").read_text().split("\n")[:-1])
     return [line for line in lines if "step_seconds" in line]
-
-
-@dataclass(frozen=True)
-class Watched:
-    steps: list[dict]
-    first_step_done: float  # seconds after the launch
-    peak: int  # resident bytes of the fullest process, and what a supervisor above it holds of its own
-
-
-def watch(folder: Path, command: Callable[[Path], list[str]]) -> Watched:
-    """Run a trainer, seen from outside. `command` is given the folder in which to write metrics.jsonl."""
-    run = Path(tempfile.mkdtemp(dir=folder))
-    metrics, output, words = run / "metrics.jsonl", folder / "output", command(run)
-    started, first_step_done, supervisor = time.perf_counter(), 0.0, 0
-    with output.open("w") as file:
-        process = subprocess.Popen(words, stdout=file, stderr=subprocess.STDOUT)
-    while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
-        if not first_step_done and metrics.exists() and metrics.stat().st_size:
-            first_step_done = time.perf_counter() - started
-            with suppress(psutil.Error):
-                supervisor = psutil.Process(process.pid).memory_full_info().uss * ("loomtrain" in words)
-        time.sleep(0.1)
-    if ended[1]:
-        sys.exit(output.read_text())
-    return Watched(_steps(run), first_step_done, ended[2].ru_maxrss * 1024 + supervisor)
 
 
 def random_tokens(folder: Path, rows: int, length: int) -> Path:

@@ -6,7 +6,8 @@ import resource
 import time
 from pathlib import Path
 
-from common import NO_OUTPUT, loomtrain, machine, scratch, watch
+from common import NO_OUTPUT, machine, scratch
+from turns import in_turns, training
 
 from loomtrain.data.source import Source
 
@@ -39,14 +40,14 @@ def main() -> None:
 
         def run(data: Path, layers: int = LAYERS, steps: int = STEPS):
             words = *SMALL, f"data.train_dir={data}", f"model.num_layers={layers}", f"trainer.max_steps={steps}"
-            return watch(folder, lambda run: loomtrain("train", *words, f"exp_manager.explicit_log_dir={run}"))
+            return in_turns(folder, training(*words))[0]
 
         run(small, steps=1)  # fills the caches
         before, started = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
         first = run(large, steps=1)
         after, seconds = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter() - started
         cores = (after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime) / seconds
-        told = (folder / "output").read_text().count("rows so far")
+        told = first.output.read_text().count("rows so far")
         print(
             f"tokenizing {arguments.megabytes:,} MB and one step: {seconds:.0f} s on {cores:.2f} cores, "
             f"{first.peak / 1e6:,.0f} MB, {told} lines of progress",
@@ -60,9 +61,7 @@ def main() -> None:
         }
         for name, case in cases.items():
             result = run(*case)
-            print(
-                f"{name}: first step done after {result.first_step_done:.1f} s, {result.peak / 1e6:,.0f} MB", flush=True
-            )
+            print(f"{name}: first step done after {result.ends[0]:.1f} s, {result.peak / 1e6:,.0f} MB", flush=True)
 
 
 if __name__ == "__main__":

@@ -25,6 +25,10 @@ class Comparison:
         return [theirs / ours for ours, theirs in zip(self.our_seconds, self.their_seconds, strict=True)]
 
     @property
+    def speed(self) -> float:
+        return median(self.speeds)
+
+    @property
     def memory(self) -> float:
         return self.our_peak / self.their_peak
 
@@ -38,7 +42,7 @@ def table(comparisons: list[Comparison], peak: float) -> str:
         ours, theirs = median(each.our_seconds), median(each.their_seconds)
         cells = [
             each.title,
-            f"**{median(each.speeds):.2f}** ({min(each.speeds):.2f} to {max(each.speeds):.2f})",
+            f"**{each.speed:.2f}** ({min(each.speeds):.2f} to {max(each.speeds):.2f})",
             f"{ours:.2f} / {theirs:.2f} {each.setting}",
             f"**{each.memory:.0%}**",
             f"{each.our_peak / 1e6:,.0f} / {each.their_peak / 1e6:,.0f}",
@@ -56,7 +60,7 @@ def chart(comparisons: list[Comparison]) -> str:
     for row, each in enumerate(comparisons):
         parts.append(f'<text x="220" y="{59 + 32 * row}" text-anchor="end">{each.title}</text>')
     panels = [
-        ("Speed (more is better)", 230, 260, [median(each.speeds) for each in comparisons], "{:.2f}x"),
+        ("Speed (more is better)", 230, 260, [each.speed for each in comparisons], "{:.2f}x"),
         ("Peak memory (less is better)", 560, 150, [each.memory for each in comparisons], "{:.0%}"),
     ]
     for heading, left, width, values, form in panels:

@@ -2,9 +2,10 @@
 
 import argparse
 import os
-import statistics
 
-from common import NO_OUTPUT, machine, random_tokens, scratch, train
+import numpy as np
+from common import NO_OUTPUT, machine, random_tokens, scratch
+from turns import in_turns, training
 
 # SmolLM2-135M, but for its 9 heads on 3 key heads, which two tensor-parallel ranks cannot share.
 MODEL = (
@@ -12,6 +13,7 @@ MODEL = (
     *("model.num_attention_heads=12", "model.num_kv_heads=4"),
 )
 LAYOUTS = "dp2", "tp2", "pp2"
+_WARM_UP = 2  # steps: the first compiles, and in the second the heap grows
 
 
 def main() -> None:
@@ -20,26 +22,17 @@ def main() -> None:
     parser.add_argument("--length", type=int, default=256)
     arguments = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
-    speeds = {layout: [] for layout in LAYOUTS}
+    steps = _WARM_UP + arguments.rounds
     with scratch() as folder:
-        data = f"data.train_dir={random_tokens(folder, 32, arguments.length)}", f"data.seq_length={arguments.length}"
-        sizes = "data.global_batch_size=8", "data.micro_batch_size=1", "trainer.max_steps=4"
-
-        def seconds(layout: str) -> float:
-            words = *MODEL, *data, *sizes, *NO_OUTPUT, "precision=fp32", "trainer.accelerator=cpu", f"parallel={layout}"
-            mean = statistics.mean(
-                step["step_seconds"] for step in train(folder, *words)[1][2:]
-            )  # by then the heap has grown
-            print(f"{layout}: {mean:.2f} s a step", flush=True)
-            return mean
-
-        for _ in range(arguments.rounds):
-            alone = seconds("single")
-            for layout in LAYOUTS:
-                speeds[layout].append(alone / seconds(layout))
-    print(machine())
-    for layout, each in speeds.items():
-        print(f"{layout}: {statistics.median(each):.2f} times one rank ({min(each):.2f} to {max(each):.2f})")
+        data = f"data.train_dir={random_tokens(folder, 8 * steps, arguments.length)}"
+        sizes = f"data.seq_length={arguments.length}", "data.global_batch_size=8", "data.micro_batch_size=1"
+        words = *MODEL, data, *sizes, f"trainer.max_steps={steps}", "precision=fp32", "trainer.accelerator=cpu"
+        runners = in_turns(folder, *(training(*words, *NO_OUTPUT, f"parallel={each}") for each in ("single", *LAYOUTS)))
+    alone, *together = (np.array(runner.seconds[_WARM_UP:]) for runner in runners)
+    print(f"{machine()}\none rank: {np.median(alone):.1f} s a step")
+    for layout, seconds in zip(LAYOUTS, together, strict=True):
+        speeds = alone / seconds
+        print(f"{layout}: {np.median(speeds):.2f} times its speed ({speeds.min():.2f} to {speeds.max():.2f})")
 
 
 if __name__ == "__main__":

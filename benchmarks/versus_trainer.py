@@ -2,16 +2,15 @@
 
 import argparse
 import json
-import statistics
-import subprocess
 import sys
 import time
 from pathlib import Path
 
 import numpy as np
 import torch
-from common import NO_OUTPUT, Watched, loomtrain, machine, scratch, watch
+from common import NO_OUTPUT, machine, scratch, train
 from report import Comparison, publish, table
+from turns import Command, in_turns, training
 from workloads import LORA, WORKLOADS, Batches, Workload
 
 RATE = 1e-4
@@ -41,56 +40,54 @@ def our_words(workload: Workload, batches: Batches, folder: Path) -> list[str]:
     return [workload.recipe, *AS_THE_PEER, *NO_OUTPUT, f"data.train_dir={rows}", *sizes]
 
 
-def run_peer(workload: Workload, batches: Batches, setting: str, folder: Path) -> Watched:
+def peer(workload: Workload, batches: Batches, setting: str, folder: Path) -> Command:
     job = {name: getattr(workload, name) for name in ("kind", "model", "batch", "micro_batch")}
     rows = [example.tokenized for batch in batches for example in batch]
     path = folder / "job.json"
     path.write_text(json.dumps(job | {"rows": rows, "lora": LORA, "rate": RATE, "compiled": setting == "compiled"}))
-    return watch(folder, lambda run: [sys.executable, str(Path(__file__).with_name("peer.py")), str(path), str(run)])
+    return lambda run: [sys.executable, str(Path(__file__).with_name("peer.py")), str(path), str(run)]
 
 
-def compare(workload: Workload, arguments: argparse.Namespace, folder: Path) -> Comparison:
-    steps = arguments.steps - workload.warm_up if arguments.steps else workload.steps
-    our_batches, peer_batches = workload.batches(getattr(arguments, workload.data), steps)
+def compare(workload: Workload, both: tuple[Batches, Batches], setting: str, rounds: int, folder: Path) -> Comparison:
+    warm, steps = workload.warm_up, len(both[0]) - workload.warm_up
+    our_batches, peer_batches = (batches[:warm] + batches[warm:] * rounds for batches in both)
     words = our_words(workload, our_batches, folder)
-    subprocess.run(loomtrain("compile", *words), check=True, stdout=subprocess.DEVNULL)
+    if setting == "eager":  # warms our caches, also for the settings that follow; the peer's rows come tokenized
+        train(folder, *words, "trainer.max_steps=1")
+    runners = ours, theirs = in_turns(folder, training(*words), peer(workload, peer_batches, setting, folder))
 
-    def pace(run: Watched) -> float:
-        return statistics.mean(step["step_seconds"] for step in run.steps[workload.warm_up :])
-
-    def told(name: str, run: Watched) -> Watched:
-        loss = float(run.steps[-1]["reduced_train_loss"])
-        figures = f"{pace(run):.2f} s a step, {run.peak / 1e6:,.0f} MB, last loss {loss:.4f}"
-        print(f"{workload.title}, {name}: {figures}, first step done after {run.first_step_done:.1f} s", flush=True)
-        return run
-
-    ours, theirs, settings = [], [], [arguments.peer] if arguments.peer else ["eager", "compiled"]
-    for _ in range(arguments.rounds):
-        tried = {each: told(f"Trainer {each}", run_peer(workload, peer_batches, each, folder)) for each in settings}
-        settings = [min(tried, key=lambda each: pace(tried[each]))]  # later rounds run only the quicker
-        theirs.append(tried[settings[0]])
-        run = watch(folder, lambda run: loomtrain("train", *words, f"exp_manager.explicit_log_dir={run}"))
-        ours.append(told("loomtrain", run))
-
-    trained = sum(step["tokens_per_second"] * step["step_seconds"] for step in ours[0].steps)
-    given = sum(len(example) for batch in peer_batches for example in batch)
-    if round(trained) != given:
-        sys.exit(f"loomtrain trained on {trained:.0f} tokens, and the peer on {given}.")
-    return Comparison(
+    trained = round(sum(step["tokens_per_second"] * step["step_seconds"] for step in ours.steps))
+    if trained != (given := sum(len(example) for batch in peer_batches for example in batch)):
+        sys.exit(f"loomtrain trained on {trained} tokens, and the peer on {given}.")
+    comparison = Comparison(
         workload.title,
-        settings[0],
-        *([pace(run) for run in runs] for runs in (ours, theirs)),
-        *(max(run.peak for run in runs) for runs in (ours, theirs)),
-        *(statistics.median(run.first_step_done for run in runs) for runs in (ours, theirs)),
-        workload.flops(our_batches[workload.warm_up :]) / steps,
+        setting,
+        *(np.reshape(each.seconds[warm:], (rounds, steps)).mean(1).tolist() for each in runners),
+        *(each.peak for each in runners),
+        *(each.ends[0] for each in runners),
+        workload.flops(both[0][warm:]) / steps,
     )
+    speeds = ", ".join(f"{speed:.2f}" for speed in comparison.speeds)
+    losses = " / ".join(f"{float(each.steps[-1]['reduced_train_loss']):.4f}" for each in (ours, theirs))
+    print(
+        f"{workload.title}, {setting}: speed {speeds}; memory {comparison.memory:.0%}; last loss {losses}", flush=True
+    )
+    return comparison
+
+
+def against_the_best(workload: Workload, arguments: argparse.Namespace, folder: Path) -> Comparison:
+    both = workload.batches(getattr(arguments, workload.data), arguments.steps or workload.steps)
+    first = compare(workload, both, arguments.peer or "eager", arguments.rounds, folder)
+    if arguments.peer or compare(workload, both, "compiled", 1, folder).speed > first.speed:
+        return first
+    return min(first, compare(workload, both, "compiled", arguments.rounds, folder), key=lambda each: each.speed)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, help="of a run, with those that warm it up")
+    parser.add_argument("--steps", type=int, help="of a round")
     parser.add_argument("--peer", choices=["eager", "compiled"], help="rather than the quicker of the two")
     parser.add_argument("--text", default="builtin:python_docs")
     parser.add_argument("--emotion", default="hub:dair-ai/emotion:train", help="or a file of its rows")
@@ -100,7 +97,7 @@ def main() -> None:
     comparisons, peak = [], matmul_peak()
     for name in arguments.only:
         with scratch() as folder:
-            comparisons.append(compare(WORKLOADS[name], arguments, folder))
+            comparisons.append(against_the_best(WORKLOADS[name], arguments, folder))
         peak = max(peak, matmul_peak())
     text = f"{table(comparisons, peak)}\n\nOn {machine()}. The matmul peak is {peak / 1e9:.0f} GFLOP/s."
     print(text)

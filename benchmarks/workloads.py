@@ -37,7 +37,7 @@ class Workload:
     examples: Callable
     batch: int
     micro_batch: int  # the peer's; loomtrain takes its recipe's
-    steps: int  # that are timed
+    steps: int  # of a round
     ragged: bool = False
 
     @property
@@ -46,7 +46,7 @@ class Workload:
         return 1 + self.ragged
 
     def batches(self, location: str, steps: int) -> tuple[Batches, Batches]:
-        """Ours and the peer's. After the warm-up, they hold the same examples: ours shuffled, the peer's by length."""
+        """Ours and the peer's: the warm-up, then a round of the same examples, ours shuffled and the peer's sorted."""
         tokenizer = transformers.AutoTokenizer.from_pretrained(self.model)
         rows = [row.values for row in Source(location).rows()]
         if not self.ragged:
@@ -113,7 +113,7 @@ def _answers(rows, tokenizer):
 
 
 WORKLOADS = {
-    "llama": Workload("SmolLM2-135M, 2 x 1024", "smollm2_135m", SMOLLM2, "causal", "text", _next_tokens, 2, 1, 2),
+    "llama": Workload("SmolLM2-135M, 2 x 1024", "smollm2_135m", SMOLLM2, "causal", "text", _next_tokens, 2, 1, 1),
     "masked": Workload(
         "RoBERTa masked LM, 4 x 512",
         "roberta_mlm",
@@ -123,7 +123,7 @@ WORKLOADS = {
         _masked_tokens,
         4,
         4,
-        2,
+        1,
     ),
     "classes": Workload(
         "BERT on emotion, batch 32",
