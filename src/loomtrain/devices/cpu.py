@@ -40,7 +40,7 @@ class Cpu(Device):
     name = "cpu"
     backend = "gloo"
     compile_note = "The graphs serve nodes with this kind of CPU and as many cores."
-    logits_at_once = 1 << 24
+    logits_at_once = 1 << 25  # with fewer than some 500 rows, the products are a seventh slower
     recomputes_elementwise = sparse_gradients = True
     kernel = staticmethod(_kernel)
 

@@ -87,7 +87,9 @@ def _softmax(hidden: Tensor, labels: Tensor, output: Output) -> tuple[Tensor, Te
 
 
 def _chunks(hidden: Tensor, output: Output) -> list[slice]:
-    return [slice(start, start + output.rows_at_once) for start in range(0, len(hidden), output.rows_at_once)]
+    """Of equal size: a last chunk of a few rows would still read the whole weight three times."""
+    count = -(-len(hidden) // output.rows_at_once)
+    return [slice(len(hidden) * index // count, len(hidden) * (index + 1) // count) for index in range(count)]
 
 
 class _Gradients:
