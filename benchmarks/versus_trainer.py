@@ -78,7 +78,7 @@ def compare(workload: Workload, both: tuple[Batches, Batches], setting: str, rou
 def against_the_best(workload: Workload, arguments: argparse.Namespace, folder: Path) -> Comparison:
     both = workload.batches(getattr(arguments, workload.data), arguments.steps or workload.steps)
     first = compare(workload, both, arguments.peer or "eager", arguments.rounds, folder)
-    if arguments.peer or compare(workload, both, "compiled", 1, folder).speed > first.speed:
+    if arguments.peer or compare(workload, both, "compiled", 1, folder).speed > first.speeds[0]:  # like with like
         return first
     return min(first, compare(workload, both, "compiled", arguments.rounds, folder), key=lambda each: each.speed)
 
