@@ -1,4 +1,4 @@
-"""Importing torch and Lightning makes a million objects that live for good, and the collector need never visit."""
+"""Importing torch and Lightning makes many objects that live for good, which the collector need never visit."""
 
 import gc
 from collections.abc import Iterator

@@ -124,8 +124,8 @@ void differentiate(const Head& head, long query, long first, long count, float e
     Floats log_sum = all(head.job.log_sums[head.number(query)]), scale = all(head.scale), boost = all(head.boost);
     long seen = head.seen(query);
     for (long i = 0; i < count; i += 8) {
-        Floats weights = only(before(first + i, seen), exponential(_mm256_fmsub_ps(_mm256_load_ps(scores + i), scale, log_sum)));
-        Floats factors = kept(first + i, boost);
+        Floats logs = _mm256_fmsub_ps(_mm256_load_ps(scores + i), scale, log_sum);
+        Floats weights = only(before(first + i, seen), exponential(logs)), factors = kept(first + i, boost);
         _mm256_store_ps(scores + i, weights * factors);
         _mm256_store_ps(slopes + i, weights * (_mm256_load_ps(slopes + i) * factors - expected) * scale);
     }

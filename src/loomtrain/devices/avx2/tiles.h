@@ -64,7 +64,8 @@ inline Strips strips_of(Matrix b, long depth, long columns, Room& room) {
     } else if (b.down == 1) {
         done = depth / 4 * 4;
         for (long column = 0; column < whole; column += 8)
-            for (long row = 0; row < done; row += 4) turn(&b(row, column), b.across, place(row, column) + column % WIDE);
+            for (long row = 0; row < done; row += 4)
+                turn(&b(row, column), b.across, place(row, column) + column % WIDE);
     }
     for (long row = 0; row < depth; row++)
         for (long column = row < done ? whole : 0; column < round_up(columns, WIDE); column++)
@@ -73,7 +74,7 @@ inline Strips strips_of(Matrix b, long depth, long columns, Room& room) {
 }
 
 // Past the last row of `a`, that row is computed again.
-inline __attribute__((always_inline)) void tile(Matrix a, const float* strip, Matrix c, long rows, long depth, bool add) {
+[[gnu::always_inline]] inline void tile(Matrix a, const float* strip, Matrix c, long rows, long depth, bool add) {
     const float* lines[TALL];
     __m256 sums[TALL][2];
 #pragma GCC unroll 6
