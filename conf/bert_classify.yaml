@@ -1,4 +1,4 @@
-# Your own file: data.train_dir=tickets.csv data.text_column=body data.label_column=queue
+# Fine-tune BERT to classify your own texts. Add: data.train_dir=tickets.csv data.text_column=body data.label_column=queue
 defaults:
   - model: bert_base_uncased
   - optim: adamw_linear

@@ -1,4 +1,4 @@
-# Six emotions in English tweets.
+# Fine-tune BERT to classify English tweets into six emotions.
 defaults:
   - model: bert_base_uncased
   - data: emotion

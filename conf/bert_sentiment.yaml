@@ -1,4 +1,4 @@
-# Three sentiments in tweets. Name the CSV: data.train_dir=train.csv
+# Fine-tune BERT to classify tweets into three sentiments. Add: data.train_dir=train.csv
 defaults:
   - model: bert_base_cased
   - optim: adamw_linear

@@ -1,4 +1,4 @@
-# One to five stars for a review, learned from a thousand of them.
+# Fine-tune BERT on 1,000 Yelp reviews to predict a rating of one to five stars.
 defaults:
   - model: bert_base_cased
   - parallel: dp2

@@ -1,4 +1,4 @@
-# Prefer chosen answers to rejected ones, relative to the starting model. Name the pairs: data.train_dir=pairs.jsonl
+# DPO on SmolLM2-135M, with the initial model as the reference. Add: data.train_dir=pairs.jsonl
 defaults:
   - model: smollm2_135m
   - optim: adamw_cosine

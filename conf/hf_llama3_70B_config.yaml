@@ -13,7 +13,7 @@ trainer:
   log_every_n_steps: 10
   gradient_clip_val: 1.0
 data:
-  train_dir: null  # tokenized rows, or text with data.tokenizer.type
+  train_dir: null  # set this to pre-tokenized data, or to raw text along with data.tokenizer.type
   seq_length: 8192
   global_batch_size: 1024
   shuffle: false

@@ -1,4 +1,4 @@
-# Learn chosen answers and disfavour rejected ones, with no reference model. Name the pairs: data.train_dir=pairs.jsonl
+# ORPO on SmolLM2-135M: preference tuning without a reference model. Add: data.train_dir=pairs.jsonl
 defaults:
   - model: smollm2_135m
   - optim: adamw_cosine

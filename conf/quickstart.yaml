@@ -1,4 +1,4 @@
-# What ./train.sh runs when nothing is set. It downloads no model and no data.
+# The default recipe: pretrain a tiny Llama on two CPU ranks. It downloads no model or data.
 defaults:
   - model: tiny_llama
   - parallel: cpu2

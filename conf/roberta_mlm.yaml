@@ -1,4 +1,4 @@
-# Continue RoBERTa's masked-LM training on more text.
+# Continue RoBERTa's masked language model pretraining on WikiText-2.
 defaults:
   - model: roberta_base
   - data: wikitext2

@@ -1,4 +1,4 @@
-# Teach a small Llama to answer instructions.
+# Supervised fine-tuning (SFT) of SmolLM2-135M on instructions.
 defaults:
   - model: smollm2_135m
   - data: dolly

@@ -1,4 +1,4 @@
-# The same as sft, with the model frozen and a LoRA adapter trained.
+# Supervised fine-tuning of SmolLM2-135M with a LoRA adapter, on the same data as sft.
 defaults:
   - sft
   - _self_

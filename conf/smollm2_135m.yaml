@@ -1,4 +1,4 @@
-# Continue a small pretrained Llama on more text.
+# Continue pretraining SmolLM2-135M, a small Llama, on WikiText-2.
 defaults:
   - model: smollm2_135m
   - data: wikitext2

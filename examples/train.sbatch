@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
-# From the clone, on storage that all nodes share:
+# Submit this from the repository, which must be on storage that all nodes share:
 #   CONF_FILE=smollm2_135m sbatch --nodes=4 examples/train.sbatch [key=value ...]
-# Add what your site needs, such as --partition and --gpus-per-node. LOOMTRAIN names the clone from elsewhere.
+# Add the options that your cluster needs, such as --partition and --gpus-per-node.
+# To submit from another directory, set LOOMTRAIN to the repository's path.
 #SBATCH --job-name=loomtrain
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
@@ -10,7 +11,8 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
-# Ten minutes before the time limit the run saves and ends with status 75. Its next turn goes on from there.
+# Ten minutes before the time limit the run saves a checkpoint and exits with status 75.
+# The job is then requeued, and resumes from that checkpoint.
 srun --cpu-bind=none "${LOOMTRAIN:-.}/train.sh" "$@"
 status=$?
 [ "$status" = 75 ] && exec scontrol requeue "$SLURM_JOB_ID"

@@ -1,4 +1,4 @@
 # @package _global_
-# The start of the language reference that ships with Python, for help().
+# The first part of the language reference that Python ships for help(). Nothing is downloaded.
 data:
   train_dir: builtin:python_docs

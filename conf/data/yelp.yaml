@@ -1,5 +1,5 @@
 # @package _global_
-# Zhang, Zhao and LeCun 2015, under Yelp's data set terms.
+# Zhang, Zhao and LeCun 2015, under Yelp's dataset terms.
 data:
   train_dir: hub:Yelp/yelp_review_full:train
   val_dir: hub:Yelp/yelp_review_full:test

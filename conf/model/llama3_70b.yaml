@@ -1,5 +1,5 @@
 # @package _global_
-# The architecture alone: weights are drawn from the seed, and nothing is downloaded.
+# Architecture only: the weights are randomly initialized from the seed, and nothing is downloaded.
 model:
   model_config:
     model_type: llama

@@ -1,5 +1,5 @@
 # @package _global_
-# About a million parameters: it learns something in a minute on a laptop.
+# A randomly initialized Llama with about a million parameters, small enough to train on a laptop.
 model:
   model_config:
     model_type: llama

@@ -1,5 +1,5 @@
 # @package _global_
-# Two data-parallel ranks that start on any machine.
+# Two data parallel ranks on the CPU, so it works on any machine.
 trainer:
   accelerator: cpu
   devices: 2
