@@ -31,10 +31,6 @@ def train(folder: Path, *words: object) -> tuple[dict, list[dict]]:
     subprocess.run(
         loomtrain("train", *words, f"exp_manager.explicit_log_dir={run}"), check=True, stdout=subprocess.DEVNULL
     )
-    return results(run)
-
-
-def results(run: Path) -> tuple[dict, list[dict]]:
     return json.loads((run / "summary.json").read_text()), steps_of(run)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from common import NO_OUTPUT, machine, scratch
 from turns import in_turns, training
 
-from loomtrain.data.source import Source
+from loomtrain.data.sources.source import Source
 
 SMALL = (
     *("parallel=single", "precision=fp32", "data.global_batch_size=2", "model.vocab_size=49152"),

@@ -7,7 +7,7 @@ from pathlib import Path
 from common import NO_OUTPUT, machine, scratch, train
 from pytorch_lightning import Callback
 
-from loomtrain import step
+from loomtrain.engine import step
 
 
 class Stopwatch(Callback):

@@ -52,8 +52,7 @@ def compare(workload: Workload, both: tuple[Batches, Batches], setting: str, rou
     warm, steps = workload.warm_up, len(both[0]) - workload.warm_up
     our_batches, peer_batches = (batches[:warm] + batches[warm:] * rounds for batches in both)
     words = our_words(workload, our_batches, folder)
-    if setting == "eager":  # warms our caches, also for the settings that follow; the peer's rows come tokenized
-        train(folder, *words, "trainer.max_steps=1")
+    train(folder, *words, "trainer.max_steps=1")  # warms our caches; the peer's rows come tokenized
     runners = ours, theirs = in_turns(folder, training(*words), peer(workload, peer_batches, setting, folder))
 
     trained = round(sum(step["tokens_per_second"] * step["step_seconds"] for step in ours.steps))

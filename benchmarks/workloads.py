@@ -7,7 +7,7 @@ from itertools import islice
 
 import transformers
 
-from loomtrain.data.source import Source
+from loomtrain.data.sources.source import Source
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 LORA = {"r": 16, "lora_alpha": 32, "target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]}  # as in sft_lora

@@ -9,4 +9,4 @@ if [ ! -e "$venv/installed" ]; then
     torch==2.9.1 torch-xla==2.9.0 pytest psutil --editable .
   touch "$venv/installed"
 fi
-exec "$venv/bin/python" -m pytest -s tests/on_xla.py "$@"
+exec "$venv/bin/python" -m pytest -s tests/e2e/on_xla.py "$@"

@@ -3,11 +3,13 @@ import socket
 import subprocess
 import sys
 import time
+from functools import partial
 
 import fsspec
 import pytest
+from helpers.machines import make_machine
 
-from loomtrain import console
+from loomtrain.utils import console
 
 os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")  # the models are tiny
 # Many tests compile from nothing. These spare each the same headers and probes, and change no graph.
@@ -29,9 +31,14 @@ def _own_directory(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def zoo(tmp_path_factory, _own_cache):
-    from zoo import Zoo
+    from helpers.zoo import Zoo
 
     return Zoo(tmp_path_factory.mktemp("zoo"))
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    return partial(make_machine, monkeypatch)
 
 
 @pytest.fixture

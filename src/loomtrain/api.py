@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from loomtrain.commands import train as command
+from loomtrain.cli import train as command
 from loomtrain.config import Config
 from loomtrain.errors import Interrupted, refuse
-from loomtrain.launch.apart import Apart
-from loomtrain.launch.place import Place, origin
-from loomtrain.stop import handlers_restored
+from loomtrain.launch.environment import RankEnv, detect_launcher
+from loomtrain.launch.process import SubprocessCall
+from loomtrain.utils.signals import handlers_restored
 
 
 def train(config: Config) -> dict[str, Any]:
@@ -16,10 +16,10 @@ def train(config: Config) -> dict[str, Any]:
     Raises UserError for a mistake in the config or the data, and RunError when the run fails.
     """
     refuse(command.problems(config))
-    if isinstance(origin(), Place):
+    if isinstance(detect_launcher(), RankEnv):
         with handlers_restored():
             return command.train(config)
     try:
-        return Apart(command.train, config).result()
+        return SubprocessCall(command.train, config).result()
     except Interrupted:
         raise KeyboardInterrupt from None

@@ -5,7 +5,7 @@ from difflib import get_close_matches
 
 FAILED = 1
 MISTAKE = 2
-INTERRUPTED = 75  # EX_TEMPFAIL: the same command, run again, goes on
+INTERRUPTED = 75  # EX_TEMPFAIL: running the same command again resumes
 
 
 class UserError(Exception):
@@ -34,7 +34,7 @@ def suggest(word: str, known: Iterable[str], prefix: str = "") -> str:
     return f"Did you mean {prefix}{near[0]}?" if near else f"Use one of: {', '.join(names)}."
 
 
-def some(names: Iterable[object], most: int = 6) -> str:
+def short_list(names: Iterable[object], most: int = 6) -> str:
     """A list short enough for one line."""
     words = [str(name) for name in names]
     return ", ".join(words[:most]) + (f" and {len(words) - most} more" if len(words) > most else "")

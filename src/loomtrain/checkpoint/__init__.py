@@ -1,1 +1,1 @@
-"""Weights and state in and out: checkpoints, Hugging Face folders, and first weights from a seed."""
+"""Weights and state in and out: checkpoints, Hugging Face folders, and initialization from a seed."""

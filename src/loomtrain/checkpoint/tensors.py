@@ -1,117 +1,64 @@
-"""Sharded tensors through torch.distributed.checkpoint, which plans who writes what and which chunks a box overlaps.
+"""Sharded tensors as one file of raw fp32 bytes for each rank, and a JSON index of the chunks in them.
 
-The storage under it is ours: raw bytes and a JSON index. Torch's own pickles both, and has no checksums.
+torch.distributed.checkpoint would pickle its metadata, and has no checksums.
 """
 
 import json
 import math
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
-from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
-from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
-from torch.distributed.checkpoint.storage import WriteResult
 
-from loomtrain.parallel.mesh import Group
-from loomtrain.parallel.shards import Box, Piece, extent, whole
-from loomtrain.storage import Folder, Seal
+from loomtrain.collectives.group import Group
+from loomtrain.parallel.sharding import Slices, TensorChunk, full_slices, shape_of_slices
+from loomtrain.utils.storage import Checksum, Folder
 
 INDEX = "tensors.json"
 _READ_AT_ONCE = 1 << 22  # elements
 
 
-def save_tensors(pieces: list[Piece], folder: Folder, group: Group) -> dict[str, Seal]:
-    """Every rank writes its pieces, as fp32. The first gets the seals of all files; any rank's error reaches all."""
-    writer = _Writer(folder, group.index)
+def save_tensors(chunks: list[TensorChunk], folder: Folder, group: Group) -> dict[str, Checksum]:
+    """Every rank writes its chunks, and gets the checksums of all files. One rank's error is raised on all."""
+    written = group.gather_object(_result_or_error(_write_chunks, chunks, folder, f"rank-{group.rank}.bin"))
+    result = group.broadcast_object(lambda: _result_or_error(_write_index, written, folder))
+    if isinstance(result, Exception):
+        raise result
+    return result
+
+
+def _result_or_error(function: Callable[..., Any], *arguments: Any) -> Any:
     try:
-        dcp.save(
-            {}, storage_writer=writer, planner=_Planner(pieces), process_group=group.handle, no_dist=group.size == 1
-        )
-    except dcp.CheckpointException as failure:
-        raise next(iter(failure.failures.values()))[0] from None
-    return writer.seals
+        return function(*arguments)
+    except Exception as error:  # if it were raised here, the other ranks would wait for this one
+        return error
 
 
-def _chunk(box: Box) -> dcp.ChunkStorageMetadata:
-    return dcp.ChunkStorageMetadata(torch.Size(side.start for side in box), torch.Size(extent(box)))
+def _write_chunks(chunks: list[TensorChunk], folder: Folder, file: str) -> tuple[dict[str, Checksum], list[Any]]:
+    entries, at = [], 0
+    for chunk in chunks:
+        entry = {"offsets": [side.start for side in chunk.slices], "sizes": shape_of_slices(chunk.slices)}
+        entries.append((chunk.name, chunk.shape, entry | {"file": file, "at": at}))
+        at += 4 * chunk.tensor.numel()
+    if not chunks:
+        return {}, []
+    return {file: folder.write(file, lambda: (raw_bytes(chunk.tensor.float()) for chunk in chunks))}, entries
 
 
-class _Planner(dcp.SavePlanner):
-    def __init__(self, pieces: list[Piece]) -> None:
-        self.pieces = {MetadataIndex(piece.name, _chunk(piece.box).offsets): piece for piece in pieces}
-
-    def set_up_planner(self, state_dict: Any, storage_meta: Any = None, is_coordinator: bool = False) -> None:
-        pass
-
-    def create_local_plan(self) -> dcp.SavePlan:
-        def item(index: MetadataIndex, piece: Piece) -> dcp.WriteItem:
-            data = TensorWriteData(_chunk(piece.box), TensorProperties(torch.float32), torch.Size(piece.shape))
-            return dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=data)
-
-        return dcp.SavePlan([item(index, piece) for index, piece in self.pieces.items()])
-
-    def create_global_plan(self, all_plans: list[dcp.SavePlan]) -> tuple[list[dcp.SavePlan], dcp.Metadata]:
-        return create_default_global_save_plan(all_plans)
-
-    def finish_plan(self, new_plan: dcp.SavePlan) -> dcp.SavePlan:
-        return new_plan
-
-    def resolve_data(self, write_item: dcp.WriteItem) -> Tensor:
-        return self.pieces[write_item.index].tensor
-
-
-class _Writer(dcp.StorageWriter):
-    def __init__(self, folder: Folder, rank: int) -> None:
-        self.folder, self.file = folder, f"rank-{rank}.bin"
-        self.seals: dict[str, Seal] = {}
-
-    def reset(self, checkpoint_id: Any = None) -> None:
-        pass
-
-    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        pass
-
-    def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
-        return plan
-
-    def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
-        return plans
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
-        return False
-
-    def write_data(self, plan: dcp.SavePlan, planner: Any) -> torch.futures.Future[list[WriteResult]]:
-        tensors = [planner.resolve_data(item) for item in plan.items]
-        seal = (
-            self.folder.write(self.file, lambda: (raw_bytes(tensor.float()) for tensor in tensors)) if tensors else None
-        )
-        results, start = [], 0
-        for item, tensor in zip(plan.items, tensors, strict=True):
-            results.append(WriteResult(item.index, 4 * tensor.numel(), (self.file, start, seal)))
-            start += 4 * tensor.numel()
-        done: torch.futures.Future[list[WriteResult]] = torch.futures.Future()
-        done.set_result(results)
-        return done
-
-    def finish(self, metadata: Any, results: list[list[WriteResult]]) -> None:
-        places = {result.index: result.storage_data for of_rank in results for result in of_rank}
-        index = {}
-        for name, tensor in metadata.state_dict_metadata.items():
-            assert sum(chunk.sizes.numel() for chunk in tensor.chunks) == tensor.size.numel(), f"{name} is not whole"
-            index[name] = {"shape": tensor.size, "chunks": []}
-            for chunk in tensor.chunks:
-                file, start, self.seals[file] = places[MetadataIndex(name, chunk.offsets)]
-                index[name]["chunks"].append(
-                    {"offsets": chunk.offsets, "sizes": chunk.sizes, "file": file, "at": start}
-                )
-        self.seals[INDEX] = self.folder.write(INDEX, lambda: [json.dumps(index).encode()])
+def _write_index(written: list[Any], folder: Folder) -> dict[str, Checksum]:
+    index: dict[str, Any] = {}
+    checksums: dict[str, Checksum] = {}
+    for of_rank in written:
+        if isinstance(of_rank, Exception):
+            raise of_rank
+        checksums |= of_rank[0]
+        for name, shape, entry in of_rank[1]:
+            index.setdefault(name, {"shape": shape, "chunks": []})["chunks"].append(entry)
+    for name, tensor in index.items():
+        saved = sum(math.prod(entry["sizes"]) for entry in tensor["chunks"])
+        assert saved == math.prod(tensor["shape"]), f"{name} is incomplete"
+    return checksums | {INDEX: folder.write(INDEX, lambda: [json.dumps(index).encode()])}
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
@@ -119,7 +66,7 @@ def raw_bytes(tensor: Tensor) -> memoryview:
 
 
 class TensorReader:
-    """Any box of any saved tensor, whatever layout wrote it. It needs no other rank."""
+    """Reads any part of any saved tensor, whatever layout wrote it. It needs no other rank."""
 
     def __init__(self, folder: Folder) -> None:
         self.folder, self.index = folder, json.loads(folder.read(INDEX))
@@ -127,22 +74,23 @@ class TensorReader:
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self.index[name]["shape"])
 
-    def whole(self, name: str) -> Tensor:
+    def full_tensor(self, name: str) -> Tensor:
         shape = self.shape(name)
-        piece = Piece(name, shape, whole(shape), torch.empty(shape))
-        self.read(piece)
-        return piece.tensor
+        chunk = TensorChunk(name, shape, full_slices(shape), torch.empty(shape))
+        self.read(chunk)
+        return chunk.tensor
 
-    def read(self, piece: Piece, prefix: str = "") -> None:
-        piece = replace(piece, name=prefix + piece.name)
-        chunks = self.index[piece.name]["chunks"]
-        stored = [dcp.ChunkStorageMetadata(torch.Size(each["offsets"]), torch.Size(each["sizes"])) for each in chunks]
-        metadata = dcp.TensorStorageMetadata(TensorProperties(), torch.Size(piece.shape), stored)
-        for item in create_read_items_for_chunk_list(piece.name, metadata, [_chunk(piece.box)]):
-            target = piece.tensor[_box(item.dest_offsets, item.lengths)]
-            rows, *columns = _box(item.storage_offsets, item.lengths)
-            for row, values in self._rows(chunks[item.storage_index.index], rows):
-                target[row - rows.start : row - rows.start + len(values)] = values[:, *columns]
+    def read(self, chunk: TensorChunk, prefix: str = "") -> None:
+        for stored in self.index[prefix + chunk.name]["chunks"]:
+            overlap = [
+                range(max(side.start, offset), min(side.stop, offset + size))
+                for side, offset, size in zip(chunk.slices, stored["offsets"], stored["sizes"], strict=True)
+            ]
+            if all(overlap):
+                target = chunk.tensor[_relative(overlap, [side.start for side in chunk.slices])]
+                rows, *columns = _relative(overlap, stored["offsets"])
+                for row, values in self._rows(stored, rows):
+                    target[row - rows.start : row - rows.start + len(values)] = values[:, *columns]
 
     def _rows(self, chunk: dict[str, Any], rows: slice) -> Iterator[tuple[int, Tensor]]:
         width = math.prod(chunk["sizes"][1:])
@@ -153,5 +101,5 @@ class TensorReader:
             yield row, values.view(-1, *chunk["sizes"][1:])
 
 
-def _box(offsets: torch.Size, sizes: torch.Size) -> Box:
-    return tuple(slice(offset, offset + size) for offset, size in zip(offsets, sizes, strict=True))
+def _relative(ranges: list[range], origin: list[int]) -> Slices:
+    return tuple(slice(each.start - start, each.stop - start) for each, start in zip(ranges, origin, strict=True))

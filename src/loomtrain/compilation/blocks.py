@@ -1,5 +1,6 @@
 """Compile the two halves of a block. All blocks share the result, so compile time does not grow with depth."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -8,21 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loomtrain import console, torch_private
 from loomtrain.compilation.cache import GraphCache
 from loomtrain.config import Config
 from loomtrain.config.parse import to_plain
-from loomtrain.data.batch import Shape
+from loomtrain.data.batch import BatchShape
+from loomtrain.devices.base import Device
 from loomtrain.models import Model
 from loomtrain.parallel.mesh import Mesh
+from loomtrain.utils import console, torch_private
 
 _LONG = torch_private.LONG_SUM
-_OF_A_BLOCK = """family hidden_size ffn_size heads kv_heads head_size activation norm_eps attention_bias mlp_bias
+_BLOCK_FIELDS = """model_type hidden_size ffn_size heads kv_heads head_size activation norm_eps attention_bias mlp_bias
     hidden_dropout ffn_dropout"""
 
 
 @dataclass(frozen=True)
-class Half:
+class BlockHalf:
     name: str
     varies: bool  # in its number of tokens
     ranks: int  # that share the tokens
@@ -43,30 +45,41 @@ class Half:
         return _LONG if tokens <= _LONG else 2 * _LONG
 
 
-def wrap_halves(model: Model, shape: Shape, call: Callable[..., Any]) -> None:
-    """Make the blocks run `call(half, plain method, *inputs)` in place of each half."""
+def wrap_block_halves(model: Model, shape: BatchShape, call: Callable[..., Any]) -> None:
+    """Make the blocks run `call(half, eager method, *inputs)` in place of each half."""
     for layer, block in model.blocks.items():
-        narrows = shape.narrow and not shape.grid and int(layer) == model.architecture.layers - 1
-        for name, varies in (("project", not shape.fixed), ("finish", narrows or not shape.fixed)):
-            half = Half(name, varies, shape.multiple)
+        selects_labels = shape.sparse_labels and not shape.static and int(layer) == model.architecture.layers - 1
+        for name, varies in (("pre_attention", not shape.fixed), ("post_attention", selects_labels or not shape.fixed)):
+            half = BlockHalf(name, varies, shape.multiple)
             setattr(block, half.name, partial(call, half, getattr(block, half.name)))
 
 
-def cache_for(config: Config, model: Model, shape: Shape, mesh: Mesh, dtype: torch.dtype) -> GraphCache:
+def compile_half(device: Device, function: Callable[..., Any], backend: Any = None) -> Callable[..., Any]:
+    torch_private.allow_many_graphs()
+    backend = backend or device.compile_backend
+    return torch.compile(function, backend=backend, fullgraph=device.fullgraph, dynamic=False)
+
+
+def use_cache(cache: GraphCache) -> None:
+    folder = cache.unpack()
+    os.environ.update(TORCHINDUCTOR_CACHE_DIR=str(folder), TRITON_CACHE_DIR=str(folder / "triton"))
+    torch_private.configure_inductor()
+
+
+def cache_for(config: Config, model: Model, shape: BatchShape, mesh: Mesh, dtype: torch.dtype) -> GraphCache:
     selective = config.model.activations_checkpoint_granularity == "selective"
-    recipe = {
+    parts = (selective and config.model.activations_checkpoint_recompute) or ()
+    cache_key = {
         "the torch version": torch.__version__,
-        "the device": mesh.device.target(),
+        "the device": mesh.device.compile_target(),
         "the precision": str(dtype),
         "the tensor-parallel size": mesh.layout.tp,
-        "the shape of a micro-batch": f"{shape.most} tokens" if shape.fixed else "any length",
-        "what is recomputed": sorted(
-            {*((selective and config.model.activations_checkpoint_recompute) or ())} - {"CoreAttention"}
-        ),
+        "the shape of a micro-batch": f"{shape.max_tokens} tokens" if shape.fixed else "any length",
+        "the activation checkpointing": sorted({*parts} - {"CoreAttention"}),
         "LoRA": to_plain(config.model_alignment_strategy.peft),
-        **{f"the model's {name}": getattr(model.architecture, name) for name in _OF_A_BLOCK.split()},
+        **{f"the model's {name}": getattr(model.architecture, name) for name in _BLOCK_FIELDS.split()},
     }
-    return GraphCache(config.compiler_cache_url, recipe)
+    return GraphCache(config.compiler_cache_url, cache_key)
 
 
 class Compiler:
@@ -74,24 +87,25 @@ class Compiler:
 
     def __init__(self, config: Config, cache: GraphCache, mesh: Mesh) -> None:
         self.config, self.cache, self.device = config, cache, mesh.device
-        first = mesh.tensor.index == mesh.data.index == 0  # the others of a stage compile the same
-        self.publishes = first and not self.device.own_cache
+        first = mesh.tp.rank == mesh.dp.rank == 0  # the others of a stage compile the same
+        self.uses_cache = self.device.compile_backend == "inductor"  # a vendor's compiler has its own
+        self.publishes = first and self.uses_cache
         self.works, self.misses = True, 0
         self.compiled: dict[Any, Callable[..., Any]] = {}
 
-    def __call__(self, half: Half, plain: Callable[..., Any], *inputs: Tensor) -> Any:
+    def __call__(self, half: BlockHalf, eager: Callable[..., Any], *inputs: Tensor) -> Any:
         if not self.works:
-            return plain(*inputs)
-        if not self.compiled and not self.device.own_cache:
-            self.device.use_compile_cache(self.cache.unpack())
-        if plain not in self.compiled:
-            self.compiled[plain] = self.device.compile(plain)
+            return eager(*inputs)
+        if not self.compiled and self.uses_cache:
+            use_cache(self.cache)
+        if eager not in self.compiled:
+            self.compiled[eager] = compile_half(self.device, eager)
         try:
-            result = self.compiled[plain](*half.mark(inputs))
+            result = self.compiled[eager](*half.mark(inputs))
         except torch_private.compiler_error() as error:
             self.works, reason = False, str(error).strip().splitlines()[0]
-            console.say(f"Compiling failed, so the run goes on uncompiled: {reason}")
-            return plain(*inputs)
+            console.say(f"Compiling failed, so the run continues uncompiled: {reason}")
+            return eager(*inputs)
         if (misses := torch_private.graph_counts()[0]) > self.misses and self.publishes:
             self._publish()
             self.misses = misses

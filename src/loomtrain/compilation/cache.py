@@ -15,20 +15,20 @@ from typing import Any
 
 import xxhash
 
-from loomtrain import console
-from loomtrain.files import cache_root, cached, digest
-from loomtrain.storage import Folder
+from loomtrain.utils import console
+from loomtrain.utils.files import cache_root, cached, digest
+from loomtrain.utils.storage import Folder
 
 _AHEAD = "ahead.json"  # in a folder that COMPILE=1 filled: what it was filled for
 
 
 class GraphCache:
-    """`recipe` is what the graphs depend on. It only sorts them into folders: the compiler has keys of its own."""
+    """`cache_key` is what the graphs depend on. It only sorts them into folders: the compiler has keys of its own."""
 
-    def __init__(self, url: str | None, recipe: dict[str, Any]) -> None:
+    def __init__(self, url: str | None, cache_key: dict[str, Any]) -> None:
         self.root = Folder(url or str(cache_root() / "graphs"))
-        self.recipe: dict[str, Any] = json.loads(json.dumps(recipe))
-        self.folder = self.root / digest(self.recipe)[:16]
+        self.cache_key: dict[str, Any] = json.loads(json.dumps(cache_key))
+        self.folder = self.root / digest(self.cache_key)[:16]
         self._known: set[Path] = set()
 
     def unpack(self) -> Path:
@@ -39,7 +39,7 @@ class GraphCache:
             for name in self._bundles():
                 self._unpack(name)
         except OSError as error:
-            console.say(f"The compile cache {self.root} cannot be read ({error}), so graphs are compiled anew.")
+            console.say(f"The compile cache {self.root} cannot be read ({error}), so graphs are compiled again.")
         self._known = self._files()
         return self._work
 
@@ -53,25 +53,19 @@ class GraphCache:
         self._put(_name_of(buffer.getvalue()), buffer.getvalue())
 
     def mark_filled_ahead(self, config_name: str) -> None:
-        self._put(_AHEAD, json.dumps({"config": config_name, "recipe": self.recipe}).encode())
+        self._put(_AHEAD, json.dumps({"config": config_name, "recipe": self.cache_key}).encode())
 
     def explain_miss(self, config_name: str | None) -> str | None:
         """How this run differs from the nearest that was compiled ahead: for that config, or with None for any."""
         folders = [self.root / name for name in self.root.names()]
         filled = [json.loads(folder.read(_AHEAD)) for folder in folders if _AHEAD in folder.names()]
-        changes = [
-            [
-                f"{key} was {each['recipe'].get(key)} and is now {now}"
-                for key, now in self.recipe.items()
-                if each["recipe"].get(key) != now
-            ]
-            for each in filled
-            if config_name in (None, each["config"])
-        ]
+        keys = [each["recipe"] for each in filled if config_name in (None, each["config"])]
+        changes = [[name for name, now in self.cache_key.items() if key.get(name) != now] for key in keys]
         if not changes:
             return None
-        nearest = min(changes, key=len)
-        reason = "; ".join(nearest) or "it lacks one, or the compiler or its settings have changed"
+        key, changed = min(zip(keys, changes, strict=True), key=lambda pair: len(pair[1]))
+        reason = "; ".join(f"{name} was {key.get(name)} and is now {self.cache_key[name]}" for name in changed)
+        reason = reason or "the cache is incomplete, or loomtrain, the compiler or its settings have changed"
         return f"A graph was not in the cache that was compiled ahead: {reason}."
 
     def size(self) -> int:
@@ -85,14 +79,14 @@ class GraphCache:
 
     def _unpack(self, name: str) -> None:
         # From an object store one rank of each node fetches it, and the others wait for that copy.
-        source = (
-            self.folder if self.folder.is_local else Folder(str(cached("fetched", name, partial(self._fetch, name))))
-        )
+        source = self.folder
+        if not source.is_local:
+            source = Folder(str(cached("fetched", name, partial(self._fetch, name))))
         content = source.read(name)
         if _name_of(content) == name:
             zipfile.ZipFile(io.BytesIO(content)).extractall(self._work)
         else:
-            console.say(f"{self.folder / name} is damaged, so its graph is compiled again.")
+            console.say(f"{self.folder / name} is corrupt, so its graph is compiled again.")
             self.folder.remove(name)
             source.remove("" if source != self.folder else name)
 

@@ -14,19 +14,16 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from loomtrain.config.parse import options, settings, to_plain
-from loomtrain.config.schema import Config
+from loomtrain.config.schema import SIZE_KEYS, Config
 from loomtrain.errors import UserError, suggest
 
 _PACKAGE = Path(__file__).parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"  # a wheel, or a clone
 
-_ARCHITECTURE = (
-    "pretrained model_config num_layers hidden_size ffn_hidden_size num_attention_heads num_kv_heads kv_channels "
-    "vocab_size make_vocab_size_divisible_by max_position_embeddings rope_theta"
-)
+_ARCHITECTURE = "pretrained", "model_config", "make_vocab_size_divisible_by", *SIZE_KEYS
 # A group named on the command line first clears these keys, so that nothing of the file's choice is left under it.
 _GROUPS = {
-    "model": [f"model.{name}" for name in _ARCHITECTURE.split()],
+    "model": [f"model.{name}" for name in _ARCHITECTURE],
     "parallel": ["distributed_strategy", "model.pipeline_cuts"],
     "data": ["data.train_dir", "data.val_dir", "data.val_fraction", "data.data_prefix"],
     "optim": ["model.optim"],
@@ -132,7 +129,7 @@ def _value(key: str, text: str) -> Any:
     except HydraException as error:
         raise UserError(f"{key}={text} cannot be read as a value. Quote it: \"{key}='{text}'\".") from error
     if override.is_sweep_override():
-        raise UserError(f"{key}={text} holds several values. Give one, or write a list as [{text}].")
+        raise UserError(f"{key}={text} has several values. Give one, or write a list as [{text}].")
     return override.value()
 
 

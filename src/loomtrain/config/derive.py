@@ -5,39 +5,30 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from loomtrain.architecture import DROPOUT_KEYS, Architecture, from_hugging_face
-from loomtrain.config.schema import Config
+from loomtrain.config.layout import Layout, balance_stages
+from loomtrain.config.registry import task_class
+from loomtrain.config.schema import SIZE_KEYS, Config
 from loomtrain.errors import UserError
-from loomtrain.hub import model_file, read_json
-from loomtrain.layout import Layout, balance, round_up
+from loomtrain.families.architecture import DROPOUT_KEYS, Architecture
+from loomtrain.utils.arithmetic import round_up
+from loomtrain.utils.hub import model_file, read_json
 
 _AUTO_MICRO_BATCH_TOKENS = 4096
-_REPLACES = {
-    "num_layers": "num_hidden_layers",
-    "hidden_size": "hidden_size",
-    "ffn_hidden_size": "intermediate_size",
-    "num_attention_heads": "num_attention_heads",
-    "num_kv_heads": "num_key_value_heads",
-    "kv_channels": "head_dim",
-    "vocab_size": "vocab_size",
-    "max_position_embeddings": "max_position_embeddings",
-    "rope_theta": "rope_theta",
-}
 
 
 def architecture_of(config: Config, tokenizer_size: int | None = None) -> Architecture:
     model, hf = config.model, _config_json(config)
-    changes = {theirs: getattr(model, ours) for ours, theirs in _REPLACES.items() if getattr(model, ours) is not None}
+    changes = {theirs: getattr(model, ours) for ours, theirs in SIZE_KEYS.items() if getattr(model, ours) is not None}
     if model.make_vocab_size_divisible_by and tokenizer_size and not is_hugging_face(model.pretrained):
         changes.setdefault("vocab_size", round_up(tokenizer_size, model.make_vocab_size_divisible_by))
-    original = from_hugging_face(hf)
+    original = Architecture(hf)
     if original.hf.get("head_dim") and original.head_size * original.heads == original.hidden_size:
         # The file only spelled out hidden / heads, so the head size follows their new values.
         resized = original.hf | changes
         changes.setdefault("head_dim", resized["hidden_size"] // resized["num_attention_heads"])
     if model.dropout is not None:
         changes |= {key: model.dropout for key in DROPOUT_KEYS if original.hf.get(key) is not None}
-    return from_hugging_face(hf, changes)
+    return Architecture(hf, changes)
 
 
 def is_hugging_face(source: str | None) -> bool:
@@ -70,13 +61,13 @@ def seq_length_of(config: Config, architecture: Architecture) -> int:
 def layout_of(config: Config, ranks: int) -> Layout:
     strategy = config.distributed_strategy
     tp, pp = strategy.tensor_model_parallel_size, strategy.pipeline_model_parallel_size
-    chunks = (strategy.virtual_pipeline_model_parallel_size or 1) if pp > 1 else 1
-    return Layout(dp=max(1, ranks // (tp * pp)), tp=tp, pp=pp, chunks=chunks)
+    virtual_pp = (strategy.virtual_pipeline_model_parallel_size or 1) if pp > 1 else 1
+    return Layout(dp=max(1, ranks // (tp * pp)), tp=tp, pp=pp, virtual_pp=virtual_pp)
 
 
 def planned_ranks(config: Config, devices_here: int) -> tuple[int, int]:
     """The ranks of a job that is not being started, and those on each node. `auto` is as many as the layout needs."""
-    trainer, needed = config.trainer, layout_of(config, 1).world
+    trainer, needed = config.trainer, layout_of(config, 1).world_size
     devices = devices_here if trainer.devices == "auto" else trainer.devices
     if trainer.num_nodes != "auto":
         return devices * trainer.num_nodes, devices
@@ -91,23 +82,18 @@ def micro_batch_size_of(config: Config, architecture: Architecture, layout: Layo
     return max(size for size in range(1, max(most, 1) + 1) if examples % size == 0)
 
 
-def head_size_of(config: Config, architecture: Architecture) -> float:
-    """The head's weights that an average token meets."""
-    predicted = {"masked_lm": config.data.mask_probability, "classification": 0.0}.get(config.task, 1.0)
-    return predicted * architecture.vocab_size * architecture.hidden_size
-
-
 def stages_of(config: Config, architecture: Architecture, layout: Layout) -> list[range]:
     """The layers of each pipeline stage."""
     cuts, layers = config.model.pipeline_cuts, architecture.layers
     if not cuts or layout.pp == 1:
-        return balance(layers, layout.stages, head_size_of(config, architecture) / architecture.block_size)
+        head = task_class(config).label_share(config) * architecture.embedding_parameters
+        return balance_stages(layers, layout.stages, head / architecture.block_parameters)
     numbers = [re.fullmatch(r"(?:[\w.]+\.)?(\d+)", str(cut)) for cut in cuts]
     stages = [range(*ends) for ends in pairwise([0, *(int(number[1]) + 1 for number in numbers if number), layers])]
     if not all(numbers) or len(stages) != layout.stages or not all(stages):
         raise UserError(
-            f"model.pipeline_cuts=[{', '.join(map(str, cuts))}] does not cut {layers} layers into {layout.stages} "
-            f"stages. Give {layout.stages - 1} rising layer numbers from 0 to {layers - 2}, or null."
+            f"model.pipeline_cuts=[{', '.join(map(str, cuts))}] does not split {layers} layers into {layout.stages} "
+            f"stages. Give {layout.stages - 1} increasing layer numbers from 0 to {layers - 2}, or null."
         )
     return stages
 
@@ -128,7 +114,7 @@ def blend_of(config: Config) -> list[tuple[str, float]]:
         entries = (1.0, *entries)
     weights, prefixes = [each for each in entries[::2] if isinstance(each, float)], entries[1::2]
     if len(entries) != 2 * len(weights) or not all(isinstance(each, str) for each in prefixes):
-        raise UserError(f"data.data_prefix={list(entries)} is not weights and paths in turn. Write [0.7, a, 0.3, b].")
+        raise UserError(f"data.data_prefix={list(entries)} must alternate weights and paths. Write [0.7, a, 0.3, b].")
     return [(str(prefix), weight / sum(weights)) for prefix, weight in zip(prefixes, weights, strict=True)]
 
 
@@ -136,7 +122,7 @@ def splits_of(config: Config) -> tuple[float, float]:
     """The shares of Megatron documents to train and to validate on."""
     text = config.data.splits_string
     if not re.fullmatch(r"\d+(\.\d+)?( *[,/] *\d+(\.\d+)?){0,2}", text) or not float(re.split("[,/]", text)[0]):
-        raise UserError(f"data.splits_string={text} is not up to three shares. Write them as 980,10,10.")
+        raise UserError(f"data.splits_string={text} must be one to three numbers, such as 980,10,10.")
     shares = [*map(float, re.split("[,/]", text)), 0.0]
     return shares[0] / sum(shares), shares[1] / sum(shares)
 

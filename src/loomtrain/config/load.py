@@ -8,11 +8,11 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from loomtrain.config.check import idle_keys, problems_of
 from loomtrain.config.compose import compose, find
 from loomtrain.config.nxdt import translate
 from loomtrain.config.parse import parse, to_plain
 from loomtrain.config.schema import Config
+from loomtrain.config.validate import ignored_keys, problems_of
 from loomtrain.errors import refuse
 
 DEFAULT = "quickstart"
@@ -32,12 +32,10 @@ def load_checked(name: str, overrides: Sequence[str], check: Callable[[Config], 
     file = translate(compose(find(name), overrides, bad), bad)
     config: Config = parse(Config, file.values, bad)
     # A bad value was replaced by its default, and what that default clashes with would only mislead.
-    clashes = [
-        problem for problem in check(config) if not any(re.search(rf"{re.escape(key)}[= ]", problem) for key in bad)
-    ]
+    clashes = [each for each in check(config) if not any(re.search(rf"{re.escape(key)}[= ]", each) for key in bad)]
     refuse([*bad.values(), *clashes])
-    if idle := file.idle + idle_keys(config):
-        file.notices.append(f"These keys have no effect here: {', '.join(idle)}.")
+    if ignored := file.ignored + ignored_keys(config):
+        file.notices.append(f"These keys have no effect here: {', '.join(ignored)}.")
     return replace(config, notices=tuple(file.notices))
 
 

@@ -6,8 +6,9 @@ from typing import Any, get_args
 
 from loomtrain.config.compose import put, take
 from loomtrain.config.parse import members, shown
+from loomtrain.config.registry import resolve_accelerator
 from loomtrain.config.schema import Peft, Recomputed
-from loomtrain.vendors import on_neuron
+from loomtrain.hardware.detect import on_neuron
 
 _ALIGNMENT = "model_alignment_strategy"
 _NEURON = """compiler_flags aync_exec_max_inflight_requests bucket_size_collectives neuron_rt_exec_timeout
@@ -65,12 +66,12 @@ _ABSENT: Any = object()
 class Translation:
     values: dict[str, Any]
     problems: dict[str, str]
-    idle: list[str] = field(default_factory=list)
+    ignored: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
 
     def drop(self, key: str) -> None:
         if take(self.values, key, _ABSENT) is not _ABSENT:
-            self.idle.append(key)
+            self.ignored.append(key)
 
     def only(self, key: str, allowed: tuple[Any, ...], feature: str) -> None:
         """Remove a key. Any value but the allowed ones asks for a feature that we lack."""
@@ -79,9 +80,7 @@ class Translation:
 
     def lacks(self, key: str, value: Any, feature: str) -> None:
         asked = key if isinstance(value, dict) else f"{key}={shown(value)}"
-        self.problems[key] = (
-            f"{asked} asks for {feature}, which loomtrain does not have. This file cannot run as it is."
-        )
+        self.problems[key] = f"{asked} asks for {feature}, which loomtrain does not support."
 
     def get(self, key: str) -> Any:
         value: Any = self.values
@@ -123,22 +122,22 @@ def _neuron(file: Translation) -> None:
         if (value := take(file.values, key)) is not None:
             put(file.values, "neuron", {(name := key.rpartition(".")[2]): value})
             passes = name in NEURON_VARIABLES or name == "compiler_flags"
-            if not (passes and on_neuron(file.get("trainer.accelerator") or "auto")):
-                file.idle.append(key)
+            if not (passes and on_neuron(resolve_accelerator(file.get("trainer.accelerator") or "auto"))):
+                file.ignored.append(key)
 
 
-def _places(values: Any, name: str, prefix: str = "") -> Iterator[str]:
+def _find_keys(values: Any, name: str, prefix: str = "") -> Iterator[str]:
     """NxDT looks some keys up by name, in whatever section they stand."""
     for key, value in list(values.items()) if isinstance(values, dict) else ():
         if key == name:
             yield prefix + name
         elif key not in ("model_config", "neuron"):
-            yield from _places(value, name, f"{prefix}{key}.")
+            yield from _find_keys(value, name, f"{prefix}{key}.")
 
 
 def _refuse_missing_features(file: Translation, source: str | None) -> None:
     for name, allowed in (("context_parallel_size", (1,)), ("ring_attention", (False,))):
-        for key in _places(file.values, name):
+        for key in _find_keys(file.values, name):
             file.only(key, allowed, "context parallelism")
     file.only("model.moe", (), "mixture of experts")
     file.only("distributed_strategy.expert_model_parallel_size", (1,), "mixture of experts")
@@ -155,7 +154,7 @@ def _refuse_missing_features(file: Translation, source: str | None) -> None:
 
 def _alignment(file: Translation) -> None:
     def gather(name: str, section: str) -> None:
-        for key in _places(file.values, name):
+        for key in _find_keys(file.values, name):
             if not key.startswith(f"{_ALIGNMENT}.") or (section != _ALIGNMENT and key.count(".") == 1):
                 put(file.values, f"{section}.{name}", take(file.values, key))
 
@@ -179,9 +178,7 @@ def _megatron_model(file: Translation) -> None:
     for name, (key, default) in _MEGATRON_KEYS.items():
         hf[key] = value = take(file.values, f"model.{name}", default)
         if type(value) not in ((bool,) if isinstance(default, bool) else (int, float)) or value < 0:
-            file.problems[f"model.{name}"] = (
-                f"model.{name}={shown(value)} is not allowed. Give a value like {shown(default)}."
-            )
+            file.problems[f"model.{name}"] = f"model.{name}={shown(value)} is not allowed. Try {shown(default)}."
             hf[key] = default
     file.default("model.model_config", hf | {"mlp_bias": hf["attention_bias"]})
     file.default("model.make_vocab_size_divisible_by", 128)
@@ -192,11 +189,8 @@ def _tokenizer(file: Translation) -> None:
     if model := take(file.values, "data.tokenizer.model"):
         put(file.values, "data.tokenizer.type", model)
     elif file.get("data.tokenizer.type") == "GPT2BPETokenizer":
-        put(
-            file.values,
-            "data.tokenizer.type",
-            None if file.get("data.tokenizer.vocab_file") else "openai-community/gpt2",
-        )
+        source = None if file.get("data.tokenizer.vocab_file") else "openai-community/gpt2"
+        put(file.values, "data.tokenizer.type", source)
 
 
 def _precision(file: Translation) -> None:
@@ -211,28 +205,18 @@ def _precision(file: Translation) -> None:
         if rounds or kind == "autocast":
             put(file.values, "precision.type", "mixed_precision")
     if rounds:
-        file.notices.append(
-            f"precision.type={kind}: there is no stochastic rounding here, so master weights and gradients are fp32."
-        )
+        file.notices.append(f"precision.type={kind} has no stochastic rounding here: it keeps fp32 master weights.")
 
 
 def _training(file: Translation) -> None:
     if take(file.values, "model.optim.sched.max_steps") not in (None, file.get("trainer.max_steps")):
-        file.idle.append("model.optim.sched.max_steps")
+        file.ignored.append("model.optim.sched.max_steps")
     if isinstance(parts := file.get(key := "model.activations_checkpoint_recompute"), list):
         put(file.values, key, [part for part in parts if part in get_args(Recomputed)])
-        file.idle += [f"{part} in {key}" for part in parts if part not in get_args(Recomputed)]
-    if isinstance(limit := file.get("trainer.max_time"), dict) and set(limit) <= {
-        "days",
-        "hours",
-        "minutes",
-        "seconds",
-    }:
-        put(
-            file.values,
-            "trainer.max_time",
-            ":".join(str(limit.get(unit, 0)) for unit in ("days", "hours", "minutes", "seconds")),
-        )
+        file.ignored += [f"{part} in {key}" for part in parts if part not in get_args(Recomputed)]
+    units = "days", "hours", "minutes", "seconds"
+    if isinstance(limit := file.get("trainer.max_time"), dict) and set(limit) <= set(units):
+        put(file.values, "trainer.max_time", ":".join(str(limit.get(unit, 0)) for unit in units))
     for name, kind in (("wandb", "WandbLogger"), ("mlflow", "MLFlowLogger")):
         arguments = take(file.values, f"exp_manager.{name}_logger_kwargs") or {}
         if take(file.values, f"exp_manager.create_{name}_logger"):

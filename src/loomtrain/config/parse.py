@@ -106,21 +106,15 @@ def _setting(member: Field[Any], value: Any) -> Any:
         return None
     value = _convert(member.type, value)
     for number in value if isinstance(value, tuple) else [value]:
-        if type(number) in (int, float) and not (
-            rules.get("least", -math.inf) <= number
-            and rules.get("above", -math.inf) < number < rules.get("below", math.inf)
-        ):
+        least, above, below = rules.get("least", -math.inf), rules.get("above", -math.inf), rules.get("below", math.inf)
+        if type(number) in (int, float) and not (least <= number and above < number < below):
             raise ValueError
-    if not rules.get("path"):
-        return value
-    return (
-        tuple(_absolute(each, rules["path"]) for each in value)
-        if isinstance(value, tuple)
-        else _absolute(value, rules["path"])
-    )
+    return _absolute(value, rules["path"]) if rules.get("path") else value
 
 
 def _absolute(value: Any, rule: bool | str) -> Any:
+    if isinstance(value, tuple):
+        return tuple(_absolute(each, rule) for each in value)
     if isinstance(value, str) and "://" not in value and not value.startswith(_URL_MARKS):
         path = os.path.expanduser(value)  # noqa: PTH111
         if rule is True or os.path.exists(path) or value.startswith((".", "~")):  # noqa: PTH110

@@ -1,7 +1,9 @@
 """Every setting: its type, default, range and meaning. docs/config-reference.md is generated from this file."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
+
+from loomtrain.config.registry import DEVICES, TASKS
 
 Schedule = Literal[
     "constant",
@@ -16,14 +18,20 @@ Schedule = Literal[
 Optimizer = Literal[
     "adamw", "adamw_fp32OptState", "fused_adam", "sgd", "adam", "adamax", "adadelta", "adagrad", "rmsprop", "rprop"
 ]
-TRACED_OPTIMIZERS = ("adamw", "adamw_fp32OptState", "adam", "sgd")  # whose update is one graph for every step
+CAPTURABLE_OPTIMIZERS = ("adamw", "adamw_fp32OptState", "adam", "sgd")  # see optim/capturable.py
+Accelerator: Any = Literal["auto", *DEVICES]
+TaskName: Any = Literal[*TASKS]
 Recomputed = Literal["CoreAttention", "LlamaMLP", "ActivationMultiplyMLP", "LlamaRMSNorm"]
 
 
 def setting(default: Any, doc: str, **rules: Any) -> Any:
-    """Rules: `least`, `above` and `below` bound a number; `path` marks what is made absolute; `unset` lists
-    other spellings of null; `free` marks what may change without changing what is trained."""
+    """Rules: `least`, `above` and `below` bound a number. `path` makes it absolute. `unset` lists other spellings of
+    null. `free` keeps it out of the fingerprint. `hf` is the key of config.json that it replaces."""
     return field(default=default, metadata={"doc": doc, **rules})
+
+
+def size(hf: str, **rules: Any) -> Any:
+    return setting(None, f"Replaces `{hf}` of the model's `config.json`.", hf=hf, **rules)
 
 
 def section(kind: type, **rules: Any) -> Any:
@@ -32,41 +40,38 @@ def section(kind: type, **rules: Any) -> Any:
 
 @dataclass(frozen=True)
 class Trainer:
-    accelerator: Literal["auto", "cpu", "cuda", "neuron", "hpu", "tpu", "xla"] = setting(
-        "auto", "`auto` takes an accelerator if one is present."
-    )
-    portable: bool = setting(
-        False, "On a CPU, run the code of Trainium, Gaudi and TPU: fixed shapes, four collectives."
-    )
+    accelerator: Accelerator = setting("auto", "The device. `auto` uses an accelerator if there is one.")
+    portable: bool = setting(False, "On a CPU, use static shapes and three collectives, as on Trainium and TPU.")
     devices: int | Literal["auto"] = setting(
-        "auto", "Ranks on each node. `auto`: the launcher's count, else every accelerator, else one.", least=1
+        "auto", "Ranks on each node. `auto`: the launcher's count, or else all accelerators, or else one.", least=1
     )
-    num_nodes: int | Literal["auto"] = setting("auto", "Nodes. A launcher's count wins.", least=1)
-    max_steps: int | None = setting(None, "Optimizer updates in all.", least=1, unset=[-1])
+    num_nodes: int | Literal["auto"] = setting("auto", "The number of nodes. A launcher's count wins.", least=1)
+    max_steps: int | None = setting(None, "The total number of optimizer steps.", least=1, unset=[-1])
     max_epochs: int | None = setting(
-        None, "Passes over the data. The earlier limit ends the run; with neither, one pass.", least=1, unset=[-1]
+        None,
+        "The run ends at this or `max_steps`, whichever comes first. With neither, one epoch.",
+        least=1,
+        unset=[-1],
     )
-    max_time: str | None = setting(None, "`DD:HH:MM:SS` after which this job saves and leaves, as on SIGTERM.")
+    max_time: str | None = setting(None, "`DD:HH:MM:SS` after which the job saves and exits, as on SIGTERM.")
     log_every_n_steps: int = setting(1, "Steps between lines of metrics. The last step is always logged.", least=1)
     val_check_interval: int | float | None = setting(
-        None, "Steps between validations, counted across epochs; or, with a dot, a share of an epoch.", above=0
+        None, "Steps between validations, counted across epochs. A float is a fraction of an epoch.", above=0
     )
-    check_val_every_n_epoch: int | None = setting(None, "Also validate after every so many epochs.", least=1)
+    check_val_every_n_epoch: int | None = setting(None, "Also validate every this many epochs.", least=1)
     limit_val_batches: int | float = setting(
-        1.0, "Global batches in a validation; or, with a dot, a share of them. 0 turns validation off.", least=0
+        1.0, "Global batches in a validation. A float is a fraction of them. 0 turns validation off.", least=0
     )
-    validate_first: bool = setting(False, "Score the starting model too, as step 0.")
-    num_sanity_val_steps: int = setting(0, "Validation batches to try before training; not recorded.", least=0)
-    gradient_clip_val: float | None = setting(
-        None, "Largest global L2 norm of the gradient.", above=0, unset=[0], free=False
-    )
-    max_skipped_steps: int = setting(5, "So many non-finite steps in a row end the run.", least=1)
-    max_restarts: int = setting(0, "Times that a failed local job starts again from its last checkpoint.", least=0)
+    validate_first: bool = setting(False, "Also validate the initial model, as step 0.")
+    num_sanity_val_steps: int = setting(0, "Validation batches to try before training, unlogged.", least=0)
+    gradient_clip_val: float | None = setting(None, "Clip to this global L2 norm.", above=0, unset=[0], free=False)
+    max_skipped_steps: int = setting(5, "This many non-finite steps in a row end the run.", least=1)
+    max_restarts: int = setting(0, "How often a failed one-node job restarts from its last checkpoint.", least=0)
     shutdown_timeout: float = setting(600.0, "Seconds to finish the step and save after a signal.", above=0)
     hang_timeout: float = setting(1800.0, "Seconds that a rank waits for another before the job fails.", above=0)
-    deterministic: bool = setting(False, "The same command gives the same bits. Always so on a CPU.")
+    deterministic: bool = setting(False, "Make runs bit-for-bit repeatable. Always true on a CPU.")
     profile_steps: int | tuple[int, int] | None = setting(
-        None, "Trace so many steps after the first, or those of `[FIRST,LAST]`, into `profile/`.", least=1, unset=[0]
+        None, "Profile this many steps after the first, or steps `[FIRST,LAST]`, into `profile/`.", least=1, unset=[0]
     )
     callbacks: tuple[dict[str, Any], ...] = setting((), "Lightning callbacks, as Hydra `_target_` entries.")
     loggers: tuple[dict[str, Any], ...] = setting((), "Lightning loggers, as Hydra `_target_` entries.")
@@ -75,18 +80,16 @@ class Trainer:
 @dataclass(frozen=True)
 class Checkpointing:
     every_n_train_steps: int | None = setting(500, "Steps between checkpoints.", least=1, unset=[0])
-    save_top_k: int = setting(1, "Checkpoints to keep, besides the newest; -1 keeps all.", least=-1)
-    monitor: Literal["step", "val_loss", "val_perplexity", "val_accuracy", "val_f1"] = setting(
-        "step", "What ranks the checkpoints."
-    )
-    mode: Literal["min", "max"] | None = setting(None, "Which end is best. Null: `min` for loss and perplexity.")
+    save_top_k: int = setting(1, "The best checkpoints to keep. The latest always stays. -1 keeps all.", least=-1)
+    monitor: str = setting("step", "What ranks the checkpoints: `step`, or a metric of the task such as `val_loss`.")
+    mode: Literal["min", "max"] | None = setting(None, "Which direction is better. Null: the metric's own.")
 
 
 @dataclass(frozen=True)
 class ExpManager:
     exp_dir: str | None = setting(None, "The folder of all runs. Null: `runs`.", path=True)
-    name: str | None = setting(None, "This experiment's folder within it. Null: the config's `name`.")
-    explicit_log_dir: str | None = setting(None, "The run directory itself, in place of the two above.", path=True)
+    name: str | None = setting(None, "The experiment's folder in `exp_dir`. Null: the config's `name`.")
+    explicit_log_dir: str | None = setting(None, "The run directory, in place of the two keys above.", path=True)
     create_tensorboard_logger: bool = setting(True, "Write `tensorboard/`.")
     log_parameter_norm: bool = setting(True, "Log `parameter_norm`.")
     log_gradient_norm: bool = setting(True, "Log `gradient_norm`.")
@@ -95,21 +98,19 @@ class ExpManager:
     checkpoint_dir: str | None = setting(None, "A folder or `s3://` URL. Null: `checkpoints/` in the run.", path=True)
     checkpoint_callback_params: Checkpointing = section(Checkpointing)
     async_checkpointing: bool = setting(False, "Copy the state to host memory and write it in the background.")
-    resume_if_exists: bool = setting(True, "Go on with the run that the directory holds.")
-    resume_ignore_no_checkpoint: bool = setting(True, "False makes it an error to find nothing to resume.")
-    resume_from_checkpoint: str | None = setting(
-        None, "A checkpoint to start from, in any layout.", path=True, free=False
-    )
+    resume_if_exists: bool = setting(True, "Resume the run in the run directory, if there is one.")
+    resume_ignore_no_checkpoint: bool = setting(True, "If false, having nothing to resume is an error.")
+    resume_from_checkpoint: str | None = setting(None, "A checkpoint to start from.", path=True, free=False)
 
 
 @dataclass(frozen=True)
 class DistributedStrategy:
-    tensor_model_parallel_size: int = setting(1, "Ranks that share each layer.", least=1)
-    pipeline_model_parallel_size: int = setting(1, "Ranks that share the layers among them.", least=1)
-    virtual_pipeline_model_parallel_size: int | None = setting(1, "Stages on each pipeline rank.", least=1)
-    zero1: bool = setting(True, "Divide master weights and moments among the data-parallel ranks.")
-    sequence_parallel: bool = setting(True, "Always on under tensor parallelism.")
-    kv_replicator: int = setting(1, "Accepted; key/value heads are copied as the layout needs.", least=1)
+    tensor_model_parallel_size: int = setting(1, "The ranks that each layer is sharded across.", least=1)
+    pipeline_model_parallel_size: int = setting(1, "The ranks that the layers are divided among.", least=1)
+    virtual_pipeline_model_parallel_size: int | None = setting(1, "Interleaved stages on each rank.", least=1)
+    zero1: bool = setting(True, "Shard master weights and optimizer state across the data-parallel ranks.")
+    sequence_parallel: bool = setting(True, "Has no effect: it is always on under tensor parallelism.")
+    kv_replicator: int = setting(1, "Has no effect: key/value heads are replicated as needed.", least=1)
 
 
 @dataclass(frozen=True)
@@ -117,8 +118,8 @@ class Tokenizer:
     type: str | None = setting(
         None, "A Hub name, a folder or a SentencePiece `.model`. Null: that of `model.pretrained`.", path="if present"
     )
-    vocab_file: str | None = setting(None, "With `merge_file`, a GPT-2 BPE tokenizer.", path=True)
-    merge_file: str | None = setting(None, "Its merges.", path=True)
+    vocab_file: str | None = setting(None, "The vocabulary file of a GPT-2 BPE tokenizer.", path=True)
+    merge_file: str | None = setting(None, "The merges file of that tokenizer.", path=True)
     vocab_size: int | None = setting(
         None, "With no other tokenizer, train a SentencePiece model of this size on the training text.", least=300
     )
@@ -127,22 +128,22 @@ class Tokenizer:
 @dataclass(frozen=True)
 class Data:
     train_dir: str | None = setting(None, "A file, a glob, a folder, or `hub:NAME[:SUBSET]:SPLIT`.", path=True)
-    val_dir: str | None = setting(None, "The same, for validation.", path=True, free=True)
-    val_fraction: float = setting(0.0, "With no `val_dir`, the share of examples to hold out.", least=0, below=1)
-    global_batch_size: int = setting(8, "Examples in a step.", least=1)
+    val_dir: str | None = setting(None, "The validation data, in the same forms.", path=True, free=True)
+    val_fraction: float = setting(0.0, "With no `val_dir`, the fraction of data to hold out.", least=0, below=1)
+    global_batch_size: int = setting(8, "Examples in an optimizer step.", least=1)
     micro_batch_size: int | Literal["auto"] = setting(
-        1, "Examples in a forward pass. `auto`: as many as make 4,096 tokens at most.", least=1, free=True
+        1, "Examples in a forward pass. `auto`: as many as fit in 4,096 tokens.", least=1, free=True
     )
     seq_length: int | None = setting(
-        None, "The block length, or the longest example. Null: `model.encoder_seq_length`.", least=2
+        None, "Tokens in a block of text, or at most in an example. Null: `model.encoder_seq_length`.", least=2
     )
-    shuffle: bool = setting(True, "A new order each epoch.")
-    dev_choose_samples: int | None = setting(None, "Keep each split's first so many rows.", least=1)
+    shuffle: bool = setting(True, "Shuffle the examples in each epoch.")
+    dev_choose_samples: int | None = setting(None, "Use only this many first rows of each split.", least=1)
     text_column: str = setting("text", "The column of texts.")
     text_pair_column: str | None = setting(None, "The column of second texts, to classify pairs.")
     label_column: str = setting("label", "The column of classes.")
     column_names: tuple[str, ...] | None = setting(None, "The columns of a delimited file that has no header.")
-    delimiter: str | None = setting(None, "What separates columns. Null: comma, semicolon, tab or bar, as found.")
+    delimiter: str | None = setting(None, "What separates columns. Null: detect a comma, semicolon, tab or bar.")
     quoting: bool | None = setting(
         None, "Whether quotes enclose fields, as a spreadsheet writes them. Null: only in `.csv` and `.tsv`."
     )
@@ -151,10 +152,10 @@ class Data:
         None, "A Jinja template, or its file, in place of the tokenizer's.", path="if present"
     )
     data_prefix: tuple[float | str, ...] | None = setting(
-        None, "Megatron data: weights and `.bin`/`.idx` prefixes in turn.", path=True, above=0
+        None, "Megatron data: alternating weights and `.bin`/`.idx` prefixes.", path=True, above=0
     )
-    splits_string: str = setting("969,30,1", "Megatron data: shares of documents to train, validate and set aside.")
-    eod_mask_loss: bool = setting(False, "Megatron data: no loss where the input ends a document.")
+    splits_string: str = setting("969,30,1", "Megatron data: the train, validation and test shares.")
+    eod_mask_loss: bool = setting(False, "Megatron data: no loss on an end-of-document input token.")
     reset_position_ids: bool = setting(False, "Megatron data: positions restart with each document.")
     reset_attention_mask: bool = setting(False, "Megatron data: documents do not attend to each other.")
     no_seqlen_plus_one_input_tokens: bool = setting(False, "Megatron data: a window's last token has no target.")
@@ -166,7 +167,7 @@ class Sched:
     name: Schedule = setting("constant", "The learning-rate schedule.")
     warmup_steps: int = setting(0, "Steps of warm-up.", least=0)
     warmup_ratio: float | None = setting(None, "Warm-up as a share of the run.", least=0, below=1)
-    constant_steps: int = setting(0, "`CosineAnnealing`: last steps, spent at `min_lr`.", least=0)
+    constant_steps: int = setting(0, "`CosineAnnealing`: the final steps, held at `min_lr`.", least=0)
     d_model: int | None = setting(None, "`NoamAnnealing`: the width to scale by. Null: the hidden size.", least=1)
     min_lr: float | None = setting(None, "Where the decay ends. Null: 0, or 1e-5 for `SquareAnnealing`.", least=0)
 
@@ -175,9 +176,9 @@ class Sched:
 class Optim:
     name: Optimizer = setting("adamw", "The optimizer. `fused_adam` is apex's AdamW, on CUDA.")
     lr: float = setting(3e-4, "The peak learning rate.", least=0)
-    weight_decay: float | None = setting(None, "Null: 0.01 for `adamw`, else 0.", least=0)
-    betas: tuple[float, float] | None = setting(None, "Adam's. Null: 0.9 and 0.999.", least=0, below=1)
-    eps: float | None = setting(None, "Null: torch's, or 1e-6 for `adamw_fp32OptState`.", above=0)
+    weight_decay: float | None = setting(None, "Null: 0.01 for `adamw`, and otherwise 0.", least=0)
+    betas: tuple[float, float] | None = setting(None, "For Adam. Null: 0.9 and 0.999.", least=0, below=1)
+    eps: float | None = setting(None, "Null: torch's default, or 1e-6 for `adamw_fp32OptState`.", above=0)
     momentum: float | None = setting(None, "For `sgd` and `rmsprop`.", least=0, below=1)
     sched: Sched = section(Sched)
 
@@ -188,35 +189,38 @@ class Model:
         None, "A Hub name or folder: architecture, weights and tokenizer.", path="if present"
     )
     model_config: str | dict[str, Any] | None = setting(
-        None, "A `config.json`, or its keys written out: weights are drawn from `seed`.", path=True
+        None, "A `config.json`, or its keys written out: the weights are initialized from `seed`.", path=True
     )
-    weight_init_only: bool = setting(False, "Take only the weights of `resume_from_checkpoint`.")
+    weight_init_only: bool = setting(False, "Load only the weights of `resume_from_checkpoint`.")
     encoder_seq_length: int | None = setting(None, "Null: the model's longest input, up to 2,048.", least=2)
-    num_layers: int | None = setting(None, "Replaces the architecture's.", least=1, unset=[-1])
-    hidden_size: int | None = setting(None, "Replaces the architecture's.", least=1, unset=[-1])
-    ffn_hidden_size: int | None = setting(None, "Replaces the architecture's.", least=1)
-    num_attention_heads: int | None = setting(None, "Replaces the architecture's.", least=1)
-    num_kv_heads: int | None = setting(None, "Replaces the architecture's.", least=1)
-    kv_channels: int | None = setting(None, "Replaces the architecture's head size.", least=1)
-    vocab_size: int | None = setting(None, "Replaces the architecture's.", least=2)
+    num_layers: int | None = size("num_hidden_layers", least=1, unset=[-1])
+    hidden_size: int | None = size("hidden_size", least=1, unset=[-1])
+    ffn_hidden_size: int | None = size("intermediate_size", least=1)
+    num_attention_heads: int | None = size("num_attention_heads", least=1)
+    num_kv_heads: int | None = size("num_key_value_heads", least=1)
+    kv_channels: int | None = size("head_dim", least=1)
+    vocab_size: int | None = size("vocab_size", least=2)
     make_vocab_size_divisible_by: int | None = setting(
-        None, "Size a new model's vocabulary by the tokenizer's, rounded up to a multiple of this.", least=1
+        None, "Give a new model the tokenizer's vocabulary size, rounded up to a multiple of this.", least=1
     )
-    max_position_embeddings: int | None = setting(None, "Replaces the architecture's.", least=2)
-    rope_theta: float | None = setting(None, "Replaces the architecture's.", above=0)
+    max_position_embeddings: int | None = size("max_position_embeddings", least=2)
+    rope_theta: float | None = size("rope_theta", above=0)
     dropout: float | None = setting(None, "Replaces every dropout rate of the architecture.", least=0, below=1)
-    num_labels: int | None = setting(None, "Classes. Null: as many as the training data has.", least=2)
+    num_labels: int | None = setting(None, "The number of classes. Null: as many as the data has.", least=2)
     do_layer_norm_weight_decay: bool = setting(False, "Decay norm weights too. Biases never decay.")
     activations_checkpoint_granularity: Literal["selective", "full"] | None = setting(
-        None, "Recompute the parts named below, or whole blocks, in the backward pass.", free=True
+        None, "Activation checkpointing, of the parts named below or of whole blocks.", free=True
     )
     activations_checkpoint_recompute: tuple[Recomputed, ...] | None = setting(
-        None, "What `selective` recomputes. Null: `CoreAttention`.", free=True
+        None, "The parts that `selective` checkpoints. Null: `CoreAttention`.", free=True
     )
     pipeline_cuts: tuple[int | str, ...] | None = setting(
-        None, "The last layer of each stage but the last, as `7` or `model.layers.7`. Null: by cost.", free=True
+        None, "The last layer of each stage but the last, as `7` or `model.layers.7`. Null: balanced.", free=True
     )
     optim: Optim = section(Optim)
+
+
+SIZE_KEYS = {member.name: member.metadata["hf"] for member in fields(Model) if "hf" in member.metadata}
 
 
 @dataclass(frozen=True)
@@ -231,15 +235,15 @@ class Precision:
 
 @dataclass(frozen=True)
 class Sft:
-    packing: bool = setting(False, "Fill each `seq_length` with examples, in order; batch sizes then count packs.")
+    packing: bool = setting(False, "Pack examples in order, up to `seq_length`. Batch sizes then count packs.")
 
 
 @dataclass(frozen=True)
 class _Pairs:
     max_prompt_length: int | None = setting(
-        None, "What a prompt is cut to when a pair is too long. Null: half of `seq_length`.", least=1
+        None, "The prompt is truncated to this if a pair is too long. Null: half of `seq_length`.", least=1
     )
-    truncation_mode: Literal["keep_start", "keep_end"] = setting("keep_end", "Which end of that prompt stays.")
+    truncation_mode: Literal["keep_start", "keep_end"] = setting("keep_end", "Which end of the prompt is kept.")
 
 
 @dataclass(frozen=True)
@@ -254,12 +258,12 @@ class Orpo(_Pairs):
 
 @dataclass(frozen=True)
 class Peft:
-    lora_rank: int = setting(16, "The rank of each update.", least=1)
-    lora_alpha: float = setting(32.0, "The update is scaled by this over the rank.", above=0)
-    lora_dropout: float = setting(0.0, "Dropout on the update's input.", least=0, below=1)
-    lora_bias: Literal["none", "all", "lora_only"] = setting("none", "Which biases learn too.")
+    lora_rank: int = setting(16, "The rank of the adapter.", least=1)
+    lora_alpha: float = setting(32.0, "The adapter is scaled by this divided by the rank.", above=0)
+    lora_dropout: float = setting(0.0, "Dropout on the adapter's input.", least=0, below=1)
+    lora_bias: Literal["none", "all", "lora_only"] = setting("none", "Which biases are trained too.")
     target_modules: tuple[str, ...] | str | None = setting(
-        None, "Ends of module names, NxDT's or Hugging Face's; or one pattern. Null: query and value."
+        None, "Module names, NxDT's or Hugging Face's, or one regular expression. Null: query and value."
     )
 
 
@@ -275,7 +279,7 @@ class Alignment:
 
 @dataclass(frozen=True)
 class Compile:
-    enabled: bool = setting(True, "Compile the blocks. Without a working compiler the run goes on uncompiled.")
+    enabled: bool = setting(True, "Compile the blocks. If compiling fails, the run continues uncompiled.")
     cpu_attention: bool = setting(
         True, "On x86 Linux in fp32, build loomtrain's attention kernel with g++ and use it in place of torch's."
     )
@@ -284,21 +288,21 @@ class Compile:
 @dataclass(frozen=True)
 class Launcher:
     name: Literal["local", "ray"] = setting(
-        "local", "Set by `launcher=ray`. `local` also serves under torchrun, Slurm and MPI."
+        "local", "Set by `launcher=ray`. `local` also works under torchrun, Slurm and MPI."
     )
     address: str | None = setting(None, "A Ray cluster, as `HOST:PORT` or `auto`. Null: start one on this machine.")
-    max_failures: int = setting(3, "Times that Ray starts the workers again, from the last checkpoint.", least=0)
+    max_failures: int = setting(3, "How often Ray restarts the workers from the last checkpoint.", least=0)
 
 
 @dataclass(frozen=True)
 class Config:
     name: str = setting("run", "Names the run's folder. Default: the config file's name.", free=True)
-    task: Literal["causal_lm", "masked_lm", "classification"] = setting("causal_lm", "What is learned.")
-    seed: int = setting(1234, "Decides first weights, data order, masks and dropout.", least=0)
+    task: TaskName = setting("causal_lm", "The training objective.")
+    seed: int = setting(1234, "Seeds initialization, data order, masking and dropout.", least=0)
     compiler_cache_url: str | None = setting(
         None, "A folder or `s3://` URL for compiled graphs. Null: in the user's cache.", path=True, free=True
     )
-    neuron: dict[str, Any] | None = setting(None, "Where NxDT's keys for Neuron's runtime are kept.", free=True)
+    neuron: dict[str, Any] | None = setting(None, "NxDT's keys for the Neuron runtime, collected.", free=True)
     trainer: Trainer = section(Trainer, free=True)
     exp_manager: ExpManager = section(ExpManager, free=True)
     distributed_strategy: DistributedStrategy = section(DistributedStrategy, free=True)

@@ -1,13 +1,14 @@
-"""A micro-batch: its sequences end to end, with no padding to speak of. One form serves every task."""
+"""A micro-batch: its sequences end to end, with almost no padding. Every task uses this form."""
+
+from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from loomtrain.layout import Grid, round_up
+from loomtrain.utils.arithmetic import round_up
+from loomtrain.utils.lazy import torch
 
 IGNORE = -100
 
@@ -20,19 +21,30 @@ class Sequence:
     labels: np.ndarray
     types: np.ndarray | None = None
     positions: np.ndarray | None = None  # where they do not simply count up
-    number: int = 0  # by which a task can know it again
+    number: int = 0  # lets a task identify it in the loss
 
 
 @dataclass(frozen=True)
-class Shape:
+class StaticShape:
+    """The one shape of every micro-batch, on a device that recompiles for each new shape."""
+
+    rows: int
+    length: int
+    targets: int  # room for the positions that reach the head
+    packed: bool  # a row may hold several sequences
+    masked: bool  # attention needs a mask to keep them apart
+
+
+@dataclass(frozen=True)
+class BatchShape:
     """What a run's micro-batches look like. It is known from the config, and so are the graphs that they need."""
 
-    longest: int  # sequence
-    most: int  # tokens
+    max_length: int  # of a sequence
+    max_tokens: int
     multiple: int  # tensor-parallel ranks take equal shares of the tokens
-    fixed: bool  # always `most` tokens, rather than as many as there are
-    narrow: bool  # few positions have a label, so the model's end runs on those alone
-    grid: Grid | None = None  # where nothing may vary at all
+    fixed: bool  # always `max_tokens`, rather than as many as there are
+    sparse_labels: bool  # few positions have a label, so the model's end runs on those alone
+    static: StaticShape | None = None  # in portable mode
 
     def padded(self, count: int) -> int:
         # torch compiles a graph of its own for a length of 1.
@@ -41,20 +53,20 @@ class Shape:
 
 @dataclass(frozen=True)
 class MicroBatch:
-    tokens: Tensor
-    positions: Tensor
-    types: Tensor
+    tokens: torch.Tensor
+    positions: torch.Tensor
+    types: torch.Tensor
     lengths: list[int]  # of the sequences, padding included
     real_tokens: int
-    picks: Tensor | None  # the positions that reach the head; None for all
-    labels: Tensor  # one for each of those
-    owners: Tensor  # and which sequence each lies in; padding counts to the first
+    label_positions: torch.Tensor | None  # the positions that reach the head; None for all
+    labels: torch.Tensor  # one for each of those
+    sequence_ids: torch.Tensor  # and which sequence each lies in; padding counts to the first
     numbers: list[int]  # of the sequences, without the padding
-    grid: Grid | None
+    static: StaticShape | None
 
 
-def collate(sequences: list[Sequence], shape: Shape, device: torch.device) -> MicroBatch:
-    laid = _in_rows(sequences, shape.grid) if shape.grid else _end_to_end(sequences, shape)
+def collate(sequences: list[Sequence], shape: BatchShape, device: torch.device) -> MicroBatch:
+    laid = _in_rows(sequences, shape.static) if shape.static else _end_to_end(sequences, shape)
     parts = [part for _, part in laid]
     lengths = [len(part.tokens) for part in parts]
 
@@ -62,27 +74,27 @@ def collate(sequences: list[Sequence], shape: Shape, device: torch.device) -> Mi
         values = np.concatenate(list(arrays), dtype=np.int64)
         return np.pad(values, (0, size - len(values)), constant_values=fill)
 
-    def placed(values: np.ndarray) -> Tensor:
+    def to_device(values: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(values).to(device)
 
-    labels, picks = joined(part.labels for part in parts), None
-    owners = np.repeat([owner for owner, _ in laid], lengths)
-    if shape.narrow:
+    labels, label_positions = joined(part.labels for part in parts), None
+    sequence_ids = np.repeat([sequence_id for sequence_id, _ in laid], lengths)
+    if shape.sparse_labels:
         targets = np.flatnonzero(labels != IGNORE)
-        room = round_up(max(len(targets), 1), shape.grid.targets) if shape.grid else shape.padded(len(targets))
-        picks = placed(joined([targets], room))
-        labels, owners = joined([labels[targets]], room, IGNORE), joined([owners[targets]], room)
+        room = round_up(max(len(targets), 1), shape.static.targets) if shape.static else shape.padded(len(targets))
+        label_positions = to_device(joined([targets], room))
+        labels, sequence_ids = joined([labels[targets]], room, IGNORE), joined([sequence_ids[targets]], room)
     return MicroBatch(
-        tokens=placed(joined(part.tokens for part in parts)),
-        positions=placed(joined(np.arange(len(p.tokens)) if p.positions is None else p.positions for p in parts)),
-        types=placed(joined(np.zeros_like(part.tokens) if part.types is None else part.types for part in parts)),
+        tokens=to_device(joined(part.tokens for part in parts)),
+        positions=to_device(joined(np.arange(len(p.tokens)) if p.positions is None else p.positions for p in parts)),
+        types=to_device(joined(np.zeros_like(part.tokens) if part.types is None else part.types for part in parts)),
         lengths=lengths,
         real_tokens=sum(len(sequence.tokens) for sequence in sequences),
-        picks=picks,
-        labels=placed(labels),
-        owners=placed(owners),
+        label_positions=label_positions,
+        labels=to_device(labels),
+        sequence_ids=to_device(sequence_ids),
         numbers=[sequence.number for sequence in sequences],
-        grid=shape.grid,
+        static=shape.static,
     )
 
 
@@ -91,21 +103,22 @@ def _padding(count: int, longest: int) -> list[tuple[int, Sequence]]:
     return [(0, Sequence(zeros, zeros + IGNORE, positions=zeros)) for zeros in blanks]
 
 
-def _end_to_end(sequences: list[Sequence], shape: Shape) -> list[tuple[int, Sequence]]:
-    """The sequences and their padding, each with its owner."""
+def _end_to_end(sequences: list[Sequence], shape: BatchShape) -> list[tuple[int, Sequence]]:
+    """The sequences and their padding, each with its sequence id."""
     real = sum(len(sequence.tokens) for sequence in sequences)
-    return [*enumerate(sequences), *_padding(shape.padded(shape.most if shape.fixed else real) - real, shape.longest)]
+    padded = shape.padded(shape.max_tokens if shape.fixed else real)
+    return [*enumerate(sequences), *_padding(padded - real, shape.max_length)]
 
 
-def _in_rows(sequences: list[Sequence], grid: Grid) -> list[tuple[int, Sequence]]:
+def _in_rows(sequences: list[Sequence], static: StaticShape) -> list[tuple[int, Sequence]]:
     laid: list[tuple[int, Sequence]] = []
     used = 0
-    for owner, sequence in enumerate(sequences):
-        left = -used % grid.length
-        if len(sequence.tokens) > left or not grid.packed:
-            laid += _padding(left, grid.length)
+    for sequence_id, sequence in enumerate(sequences):
+        left = -used % static.length
+        if len(sequence.tokens) > left or not static.packed:
+            laid += _padding(left, static.length)
             used += left
-        laid.append((owner, sequence))
+        laid.append((sequence_id, sequence))
         used += len(sequence.tokens)
-    empty_rows, left = divmod(grid.rows * grid.length - used, grid.length)
-    return [*laid, *_padding(left, grid.length), *_padding(empty_rows * grid.length, grid.length)]
+    empty_rows, left = divmod(static.rows * static.length - used, static.length)
+    return [*laid, *_padding(left, static.length), *_padding(empty_rows * static.length, static.length)]

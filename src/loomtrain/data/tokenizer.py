@@ -11,14 +11,14 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from loomtrain.data.readers import lines
+from loomtrain.data.sources.readers import lines
 from loomtrain.errors import UserError
-from loomtrain.files import cached, file_digest
-from loomtrain.hub import model_file
+from loomtrain.utils.files import cached, file_digest
+from loomtrain.utils.hub import model_file
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "sentencepiece.bpe.model", "vocab.txt", "vocab.json")
 _OTHERS = ("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
-_FACTS = "facts.json"
+_METADATA = "facts.json"
 _TRAINING_LINES = 1_000_000
 
 
@@ -36,13 +36,13 @@ class Tokenizer:
         return AutoTokenizer.from_pretrained(self.folder)
 
     @cached_property
-    def facts(self) -> dict[str, Any]:
+    def metadata(self) -> dict[str, Any]:
         """What training needs to know without loading it: see `_save`."""
-        return json.loads((self.folder / _FACTS).read_bytes())
+        return json.loads((self.folder / _METADATA).read_bytes())
 
     @property
     def files(self) -> list[Path]:
-        return sorted(path for path in self.folder.iterdir() if path.name != _FACTS)
+        return sorted(path for path in self.folder.iterdir() if path.name != _METADATA)
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         """With no special tokens."""
@@ -97,13 +97,13 @@ def with_chat_template(tokenizer: Tokenizer, template: str) -> Tokenizer:
     return Tokenizer(cached("tokenizers", [tokenizer.folder.name, template], make))
 
 
-def train_tokenizer(texts: Callable[[], Iterable[str]], recipe: Any, size: int) -> Tokenizer:
+def train_tokenizer(texts: Iterable[str], cache_key: Any, size: int) -> Tokenizer:
     """A SentencePiece model in Llama's style: BPE that falls back on bytes and keeps white space as it is."""
 
     def train(folder: Path) -> None:
         import sentencepiece
 
-        sample = list(islice((line for text in texts() for line in text.splitlines() if line.strip()), _TRAINING_LINES))
+        sample = list(islice((line for text in texts for line in text.splitlines() if line.strip()), _TRAINING_LINES))
         if not sample:
             raise UserError("data.train_dir has no text to train a tokenizer on. Name a file that holds some.")
         try:
@@ -124,7 +124,7 @@ def train_tokenizer(texts: Callable[[], Iterable[str]], recipe: Any, size: int) 
         except RuntimeError as error:
             raise UserError(f"data.tokenizer.vocab_size={size} does not suit this text: {error}") from error
 
-    path = cached("sentencepiece", [recipe, size], train) / "tokenizer.model"
+    path = cached("sentencepiece", [cache_key, size], train) / "tokenizer.model"
     return _cached([path], lambda: _from_sentencepiece(path))
 
 
@@ -148,8 +148,8 @@ def _cached(files: list[Path], load: Callable[[], Any]) -> Tokenizer:
             raise UserError(f"The tokenizer in {files[0].parent} did not load ({error}). Name another.") from error
         _save(tokenizer, folder)
 
-    recipe = [[(path.name, file_digest(path)) for path in files], version("transformers")]
-    return Tokenizer(cached("tokenizers", recipe, make))
+    cache_key = [[(path.name, file_digest(path)) for path in files], version("transformers")]
+    return Tokenizer(cached("tokenizers", cache_key, make))
 
 
 def _save(tokenizer: Any, folder: Path) -> None:
@@ -157,11 +157,11 @@ def _save(tokenizer: Any, folder: Path) -> None:
     tokenizer.save_pretrained(folder)
     bare, framed = tokenizer("a", add_special_tokens=False)["input_ids"], tokenizer("a")["input_ids"]
     start = next(index for index in range(len(framed) + 1) if framed[index : index + len(bare)] == bare)
-    facts = {
+    metadata = {
         "size": len(tokenizer),
         "before": framed[:start],  # what it puts around a text
         "after": framed[start + len(bare) :],
         "special": sorted(tokenizer.all_special_ids),
-        **{name: getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad", "mask", "unk")},
+        **{name: getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "mask")},
     }
-    (folder / _FACTS).write_text(json.dumps(facts))
+    (folder / _METADATA).write_text(json.dumps(metadata))

@@ -1,38 +1,26 @@
-"""One small file a device. Everything above this layer is the same on all of them."""
+"""One file for each kind of device. Everything above this layer is the same on all of them."""
 
 import os
-from importlib import import_module
-from typing import TYPE_CHECKING
 
-from loomtrain import vendors
 from loomtrain.config import Config
-from loomtrain.devices.environment import variables
-
-if TYPE_CHECKING:
-    from loomtrain.devices.base import Device
-
-__all__ = ["select"]
+from loomtrain.config.registry import device_class, resolve_accelerator
+from loomtrain.devices.base import Device
+from loomtrain.devices.cuda import cuda_is_present
+from loomtrain.errors import UserError
 
 
-def select(config: Config, compile_only: bool = False) -> "type[Device]":
-    """The kind of device for a config. One that is present but unusable raises rather than yield to the CPU.
+def select(config: Config, compile_only: bool = False) -> Device:
+    """The device for a config. If one is present but unusable, this raises rather than fall back to the CPU.
 
     Call it before torch is imported: vendors' plug-ins load with torch, and read their variables once.
     """
-    name = vendors.resolve(config.trainer.accelerator)
-    vendors.require_software(name)
-    os.environ.update(variables(name, config, compile_only))
+    name = resolve_accelerator(config.trainer.accelerator)
     if name == "auto":
-        name = "cuda" if import_module("loomtrain.devices.cuda").present() else "cpu"
-    kind = _cpu(config) if name == "cpu" else getattr(import_module(f"loomtrain.devices.{name}"), name.capitalize())
-    kind.count()
-    kind.require(config)
-    return kind
-
-
-def _cpu(config: Config) -> "type[Device]":
-    from loomtrain.devices import avx2, cpu
-
-    if config.trainer.portable:
-        return cpu.PortableCpu
-    return avx2.Avx2Cpu if config.compile.cpu_attention and avx2.usable() else cpu.Cpu
+        name = "cuda" if cuda_is_present() else "cpu"
+    device = device_class(name)(config, compile_only)
+    device.check_software()
+    os.environ.update(device.environment())
+    device.count()
+    if config.model.optim.name == "fused_adam" and name != "cuda":
+        raise UserError(f"model.optim.name=fused_adam is for CUDA, and this is {name}. Use adamw, which is equivalent.")
+    return device

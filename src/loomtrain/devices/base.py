@@ -1,98 +1,91 @@
 """What the engine asks of a device, with the answers that suit most."""
 
-import os
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from functools import partial
-from pathlib import Path
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar
 
-import torch
-import torch.distributed as dist
-from torch import Tensor
-from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
-
-from loomtrain import torch_private
 from loomtrain.config import Config
-from loomtrain.devices.attention import Attention, GridAttention, fused_kernel
-from loomtrain.errors import UserError
-from loomtrain.layout import Grid, Layout
-from loomtrain.operations import Attend, Drop
+from loomtrain.config.layout import Layout
+from loomtrain.utils.lazy import torch
 
-# torch 2.13 renamed both.
-all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+if TYPE_CHECKING:
+    from loomtrain.collectives.backends import Collectives
+    from loomtrain.collectives.group import Group
+    from loomtrain.kernels import Kernels
 
 
 class Device(ABC):
     name: ClassVar[str]
     backend: ClassVar[str]  # of the process group
-    logits_at_once: ClassVar[int] = 1 << 27  # how many the head computes in one chunk
+    compile_backend: ClassVar[str | None] = "inductor"  # torch.compile's; None where the device compiles by itself
+    fullgraph: ClassVar[bool] = True
+    ray_resource: ClassVar[str | None] = None
+    forks: ClassVar[bool] = True  # a rank may be forked from a process that has imported torch
+    shared: ClassVar[bool] = False  # any number of ranks can use one device
+    portable = False  # static shapes, and no collectives but all-reduce, all-gather and reduce-scatter
     compile_note: ClassVar[str]  # what compiling ahead needs of the machine
-    portable: ClassVar[bool] = False  # see portable.py
-    forks: ClassVar[bool] = True  # whether a rank may be forked from a process that has imported torch
-    compiles_blocks: ClassVar[bool] = True  # with torch.compile
-    recomputes_elementwise: ClassVar[bool] = False  # in compiled blocks, which then keep about a quarter less
-    sparse_gradients: ClassVar[bool] = False  # the embedding's are summed row by row
-    own_cache: ClassVar[bool] = False  # of compiled graphs
 
-    kernel = staticmethod(fused_kernel)
-    place: torch.device
+    # `setup` sets these.
+    torch_device: torch.device
+    supports_bf16: bool
+    kernels: Kernels
+    collectives: Callable[[Group], Collectives]  # all of the group's ranks must call it together
 
-    def __init__(self, local_rank: int, local_ranks: int, deterministic: bool) -> None:
-        """Take this rank's device. The process group comes first: Neuron's fails if the runtime has been started."""
-        self.local_rank = local_rank
-        self.recompute: Callable[..., Any] = partial(checkpoint, use_reentrant=False)
-        self.drop: Drop = functional.dropout
-        torch_private.recompute_elementwise(self.recomputes_elementwise)
+    def __init__(self, config: Config, compile_only: bool = False) -> None:
+        self.config, self.compile_only = config, compile_only
 
-    @classmethod
-    def require(cls, config: Config) -> None:
-        """Refuse what this kind of device cannot do."""
-        if config.model.optim.name == "fused_adam":
-            raise UserError(f"model.optim.name=fused_adam is for CUDA, and this is {cls.name}. Use adamw, its equal.")
-
-    @classmethod
-    def prepare_node(cls, layout: Layout, local_ranks: int, is_rank: bool) -> None:
-        """Before the ranks connect: in the process that starts them, or in each if a launcher did."""
-        if local_ranks > (here := cls.count()):
-            raise UserError(
-                f"This node has {here} {cls.name} devices for {local_ranks} ranks. Lower trainer.devices or the "
-                "launcher's count, or let every rank see all of the node's devices."
-            )
+    # Before torch is imported:
 
     @staticmethod
-    def rendezvous(usual: str) -> str:
-        """The process group's `init_method`."""
-        return usual
+    def is_present() -> bool:
+        """Whether `trainer.accelerator=auto` should choose this device."""
+        return False
 
-    @staticmethod
-    def group_options(partition: list[list[int]], ranks: int) -> Any:
-        """The `pg_options` for each group of a partition."""
-        return None
+    def check_software(self) -> None:
+        """Raise UserError if this config cannot run with what is installed."""
+        return
 
-    @staticmethod
-    def trial_command() -> list[str]:
-        """A program under which a trial that compiles must be started again."""
-        return []
+    def environment(self) -> dict[str, str]:
+        """Variables to export."""
+        return {}
 
-    @staticmethod
+    # Before the ranks connect:
+
     @abstractmethod
-    def count() -> int:
-        """The ranks that `trainer.devices=auto` starts. Raises UserError where the device cannot be used."""
+    def count(self) -> int:
+        """The ranks that `trainer.devices=auto` starts. Raises UserError if the device cannot be used."""
 
-    @staticmethod
     @abstractmethod
-    def memory(local_ranks: int) -> int:
+    def memory(self, local_ranks: int) -> int:
         """The bytes that one rank can have."""
 
-    @abstractmethod
-    def target(self) -> str:
-        """What compiled graphs are made for."""
+    def prepare_node(self, layout: Layout, local_ranks: int, is_rank: bool) -> None:
+        """Called in the process that starts the ranks, or in each rank if a launcher started them."""
+        return
 
-    @abstractmethod
-    def computes_bf16(self) -> bool: ...
+    def warmup_wrapper(self) -> list[str]:
+        """A program under which the warm-up run of `loomtrain compile` must be started."""
+        return []
+
+    def init_method(self, default: str) -> str:
+        """For the process group. A device may import its back end here."""
+        return default
+
+    # In a rank:
+
+    def setup(self, local_rank: int, local_ranks: int) -> None:
+        """Take this rank's device. The process group comes first: Neuron's fails if the runtime has been started."""
+        from loomtrain.collectives.backends import Collectives, PortableCollectives
+        from loomtrain.kernels import Kernels
+
+        self.local_rank, self.kernels = local_rank, Kernels()
+        self.collectives = PortableCollectives if self.portable else Collectives
+
+    def group_options(self, partition: list[list[int]], ranks: int) -> Any:
+        """The `pg_options` for each group of a partition."""
+        return None
 
     @abstractmethod
     def seed(self, seed: int) -> None:
@@ -101,55 +94,27 @@ class Device(ABC):
     @abstractmethod
     def peak_bytes(self) -> int: ...
 
-    def peak_flops(self, dtype: torch.dtype) -> float | None:
+    def peak_bf16_flops(self) -> float | None:
         return None
 
-    def cut(self) -> None:
-        """Where operations are only recorded: end the graph here and start it, without waiting for it."""
+    def compile_target(self) -> str:
+        """What compiled graphs are made for."""
+        return self.name
+
+    def graph_counts(self) -> tuple[int, int]:
+        """The graphs that this process compiled, and those that it took from a cache."""
+        from loomtrain.utils import torch_private
+
+        if self.compile_backend == "inductor":
+            return torch_private.graph_counts()
+        return torch_private.graphs_traced(), 0  # a vendor's cache does not tell its hits
+
+    def mark_step(self) -> None:
+        """With lazy tensors: end the graph here and launch it, without waiting for it."""
         return
 
     def after_first_step(self) -> None:
         return
 
-    def after_trial(self) -> None:
+    def after_warmup(self) -> None:
         return
-
-    def graph_counts(self) -> tuple[int, int]:
-        """The graphs that this process compiled, and those that it took from a cache."""
-        return torch_private.graph_counts()
-
-    def use_compile_cache(self, folder: Path) -> None:
-        os.environ.update(TORCHINDUCTOR_CACHE_DIR=str(folder), TRITON_CACHE_DIR=str(folder / "triton"))
-        torch_private.configure_inductor()
-
-    def compile(self, function: Callable[..., Any], instead: Callable[..., Any] | None = None) -> Callable[..., Any]:
-        """With `instead`, a call only compiles, and then calls that in place of the graph."""
-        backend = torch_private.inductor_then(instead) if instead else "inductor"
-        return torch.compile(function, backend=backend, fullgraph=True, dynamic=False)
-
-    def attention(self, lengths: Sequence[int], causal: bool, grid: Grid | None = None) -> Attend:
-        """Attention within each of the sequences that lie end to end in a micro-batch."""
-        if grid:
-            return GridAttention(lengths, causal, self.kernel, self.place, grid)
-        return Attention(lengths, causal, self.kernel, self.place)
-
-    def join(self, group: dist.ProcessGroup, timeout: float) -> None:
-        """Called by all of a group that will gather and scatter, before it does."""
-        return
-
-    def all_gather(self, parts: Tensor, group: dist.ProcessGroup) -> None:
-        """Fill every row of `parts` from the rank of that number."""
-        all_gather_single(parts.view(-1), parts[group.rank()].view(-1), group=group)
-
-    def start_reduce_scatter(self, parts: Tensor, group: dist.ProcessGroup) -> Callable[[], Any] | None:
-        """Start to sum each row of `parts` on the rank of that number, and return what finishes it.
-
-        The other rows are left undefined.
-        """
-        return _reduce_scatter(parts[group.rank()].view(-1), parts.view(-1), group=group, async_op=True).wait
-
-    def reduce_scatter(self, parts: Tensor, group: dist.ProcessGroup) -> Tensor:
-        """The sum over ranks of this rank's row, leaving `parts` as it is."""
-        mine = torch.empty_like(parts[0])
-        _reduce_scatter(mine.view(-1), parts.view(-1), group=group)
-        return mine

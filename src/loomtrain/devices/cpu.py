@@ -1,55 +1,59 @@
-"""The CPU, with the collectives, the attention and the dropout that are quickest there."""
+"""The CPU, with the kernels and collectives that are fastest there."""
+
+from __future__ import annotations
 
 import ctypes
 import os
 import sys
-from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
-import torch
-import torch.distributed as dist
-from torch import Tensor
-
-from loomtrain.devices import dropout
-from loomtrain.devices.attention import fused_kernel, with_all_heads
+from loomtrain.config import Config
+from loomtrain.config.layout import Layout
 from loomtrain.devices.base import Device
-from loomtrain.devices.board import Board
-from loomtrain.devices.portable import Portable
-from loomtrain.hardware import host_memory, host_peak_bytes
-from loomtrain.layout import Layout
-from loomtrain.torch_private import cpu_computes_bf16
+from loomtrain.hardware.specs import host_memory, host_peak_bytes
+from loomtrain.utils.lazy import torch
+
+if TYPE_CHECKING:
+    from loomtrain.collectives.backends import Collectives
+    from loomtrain.collectives.group import Group
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
-def _kernel(query: Tensor, key: Tensor, value: Tensor, real: Tensor | None, causal: bool, rate: float) -> Tensor:
-    """With dropout torch has no fused kernel here, and its plain one spends most of its time drawing the mask."""
-    if rate == 0:
-        return fused_kernel(query, key, value, real, causal, rate)
-    key, value = with_all_heads(query, key, value)
-    scores = (query * query.shape[-1] ** -0.5) @ key.mT
-    if causal:
-        real = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
-    if real is not None:
-        scores += torch.where(real, 0.0, -torch.inf)
-    return (scores.softmax(-1) * dropout.kept(scores, rate).view(torch.uint8)) @ value / (1 - rate)
-
-
 class Cpu(Device):
+    """With `trainer.portable=true` it runs the code that Trainium, Gaudi and TPU run, on gloo."""
+
     name = "cpu"
     backend = "gloo"
-    compile_note = "The graphs serve nodes with this kind of CPU and as many cores."
-    logits_at_once = 1 << 25  # with fewer than some 500 rows, the products are a seventh slower
-    recomputes_elementwise = sparse_gradients = True
-    kernel = staticmethod(_kernel)
+    shared = True
+    compile_note = "The graphs can be used on nodes with this kind of CPU and the same number of cores."
 
-    def __init__(self, local_rank: int, local_ranks: int, deterministic: bool) -> None:
-        super().__init__(local_rank, local_ranks, deterministic)
-        self.place, self.local_ranks = torch.device("cpu"), local_ranks
-        self.boards: dict[dist.ProcessGroup, Board] = {}
+    def __init__(self, config: Config, compile_only: bool = False) -> None:
+        super().__init__(config, compile_only)
+        self.portable = config.trainer.portable
+        self.own_attention = config.compile.cpu_attention and not self.portable
+
+    def count(self) -> int:
+        return 1
+
+    def memory(self, local_ranks: int) -> int:
+        return host_memory() // local_ranks
+
+    def prepare_node(self, layout: Layout, local_ranks: int, is_rank: bool) -> None:
+        from loomtrain.kernels import cpu_attention
+
+        self.own_attention = self.own_attention and cpu_attention.build()
+
+    def setup(self, local_rank: int, local_ranks: int) -> None:
+        from loomtrain.kernels.cpu import cpu_kernels
+        from loomtrain.utils.torch_private import cpu_computes_bf16
+
+        super().setup(local_rank, local_ranks)
+        self.torch_device, self.supports_bf16 = torch.device("cpu"), cpu_computes_bf16()
+        self.kernels = cpu_kernels(self.portable, self.own_attention)
         if not self.portable:
-            self.drop = dropout.drop
+            self.collectives = partial(self._collectives, local_ranks)
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, min(cores // local_ranks, torch.get_num_threads())))
@@ -58,23 +62,13 @@ class Cpu(Device):
             mallopt(_M_MMAP_MAX, 0)
             mallopt(_M_TRIM_THRESHOLD, -1)
 
-    @classmethod
-    def prepare_node(cls, layout: Layout, local_ranks: int, is_rank: bool) -> None:
-        """Any number of ranks can share the cores."""
+    def _collectives(self, local_ranks: int, group: Group) -> Collectives:
+        from loomtrain.collectives.backends import GlooCollectives
+        from loomtrain.collectives.shared_memory import SharedMemoryCollectives
 
-    @staticmethod
-    def count() -> int:
-        return 1
-
-    @staticmethod
-    def memory(local_ranks: int) -> int:
-        return host_memory() // local_ranks
-
-    def target(self) -> str:
-        return f"cpu ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads a rank)"
-
-    def computes_bf16(self) -> bool:
-        return cpu_computes_bf16()
+        one_host = group.handle is not None and len({rank // local_ranks for rank in group.ranks}) == 1
+        shared = SharedMemoryCollectives(group, self.config.trainer.hang_timeout)
+        return shared if one_host and shared.connect() else GlooCollectives(group)
 
     def seed(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)
@@ -82,35 +76,5 @@ class Cpu(Device):
     def peak_bytes(self) -> int:
         return host_peak_bytes()
 
-    def join(self, group: dist.ProcessGroup, timeout: float) -> None:
-        hosts = {rank // self.local_ranks for rank in dist.get_process_group_ranks(group)}
-        if len(hosts) == 1 and not self.portable and (board := Board.of(group, timeout)):
-            self.boards[group] = board
-
-    # Between hosts, gloo's own all-gather and reduce-scatter take several times as long as these.
-
-    def all_gather(self, parts: Tensor, group: dist.ProcessGroup) -> None:
-        if board := self.boards.get(group):
-            return board.all_gather(parts)
-        for work in [dist.broadcast(part, group=group, group_src=i, async_op=True) for i, part in enumerate(parts)]:
-            work.wait()
-
-    def start_reduce_scatter(self, parts: Tensor, group: dist.ProcessGroup) -> Callable[[], Any] | None:
-        if board := self.boards.get(group):  # no core is free to begin it
-            return partial(board.reduce_scatter, parts, parts[board.index])
-        return dist.all_reduce(parts, group=group, async_op=True).wait
-
-    def reduce_scatter(self, parts: Tensor, group: dist.ProcessGroup) -> Tensor:
-        if board := self.boards.get(group):
-            board.reduce_scatter(parts, mine := torch.empty_like(parts[0]))
-            return mine
-        received = torch.empty_like(parts)
-        dist.all_to_all_single(received, parts, group=group)
-        return received.sum(0)
-
-
-class PortableCpu(Portable, Cpu):
-    """`trainer.portable=true`: the code that Trainium, Gaudi and TPU run, on gloo."""
-
-    reduce_scatter = Device.reduce_scatter
-    sparse_gradients = Device.sparse_gradients
+    def compile_target(self) -> str:
+        return f"cpu ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads a rank)"

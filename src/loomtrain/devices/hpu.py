@@ -1,34 +1,55 @@
 """Gaudi, in eager mode. Written from Intel's documents; it has not been run on one."""
 
-import habana_frameworks.torch.distributed.hccl  # noqa: F401  (registers the process group)
-import torch
-from habana_frameworks.torch import hpu
+from importlib import import_module
 
-from loomtrain.devices.portable import Vendor
+from loomtrain.devices.vendor import Vendor, unless_exported
 from loomtrain.errors import UserError
-from loomtrain.hardware import GAUDIS
+from loomtrain.hardware import detect
+from loomtrain.hardware.specs import GAUDIS
+from loomtrain.utils.lazy import LazyModule, torch
+
+hpu = LazyModule("habana_frameworks.torch.hpu")
+
+_PCI_VENDOR = "0x1da3"
+_CACHE_MB = 65536
 
 
 class Hpu(Vendor):
     name = "hpu"
     backend = "hccl"
-    compiler = "hpu_backend"
-    whole_graphs = False  # a collective breaks the graph
-
-    def __init__(self, local_rank: int, local_ranks: int, deterministic: bool) -> None:
-        super().__init__(local_rank, local_ranks, deterministic)
-        self.place = torch.device(self.name)  # the import has bound the process to the card of its LOCAL_RANK
-        torch.use_deterministic_algorithms(deterministic)
+    compile_backend = "hpu_backend"
+    fullgraph = False  # a collective breaks the graph
+    ray_resource = "HPU"
+    package = "habana-torch-plugin"
+    install = "Intel's habanalabs-installer.sh install --type pytorch, or use an image of vault.habana.ai/gaudi-docker"
 
     @staticmethod
-    def count() -> int:
+    def is_present() -> bool:
+        return bool(detect.pci_devices(_PCI_VENDOR))
+
+    def environment(self) -> dict[str, str]:
+        return unless_exported(PT_HPU_RECIPE_CACHE_CONFIG=f"{self.cache_location()},false,{_CACHE_MB}") | {
+            "PT_HPU_LAZY_MODE": "0",
+            "PT_ENABLE_INT64_SUPPORT": "1",
+            "PT_COMPILE_ONLY_MODE": str(int(self.compile_only)),
+        }
+
+    def count(self) -> int:
         if not hpu.is_available():
-            raise UserError("No Gaudi card can be used; check hl-smi. Or set trainer.accelerator=cpu.")
+            raise UserError("No Gaudi card can be used. Check hl-smi, or set trainer.accelerator=cpu.")
         return hpu.device_count()
 
-    @staticmethod
-    def memory(local_ranks: int) -> int:
+    def memory(self, local_ranks: int) -> int:
         return GAUDIS.get(hpu.get_device_name().lower(), GAUDIS["gaudi2"])[0]
+
+    def init_method(self, default: str) -> str:
+        import_module("habana_frameworks.torch.distributed.hccl")  # registers the back end
+        return default
+
+    def setup(self, local_rank: int, local_ranks: int) -> None:
+        super().setup(local_rank, local_ranks)
+        self.torch_device = torch.device(self.name)  # the import has bound the process to the card of its LOCAL_RANK
+        torch.use_deterministic_algorithms(self.config.trainer.deterministic)
 
     def seed(self, seed: int) -> None:
         hpu.random.manual_seed(seed)
@@ -36,6 +57,6 @@ class Hpu(Vendor):
     def peak_bytes(self) -> int:
         return hpu.max_memory_allocated()
 
-    def peak_flops(self, dtype: torch.dtype) -> float | None:
+    def peak_bf16_flops(self) -> float | None:
         card = GAUDIS.get(hpu.get_device_name().lower())
-        return card[1] if card and dtype == torch.bfloat16 else None
+        return card[1] if card else None

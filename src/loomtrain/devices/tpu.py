@@ -4,56 +4,65 @@ import os
 import time
 from typing import Any
 
-import torch
-
-from loomtrain import vendors
-from loomtrain.devices.portable import Vendor
+from loomtrain.config.layout import Layout
+from loomtrain.devices.vendor import Vendor, unless_exported
 from loomtrain.errors import UserError
-from loomtrain.hardware import TPUS
-from loomtrain.layout import Layout
+from loomtrain.hardware import detect
+from loomtrain.hardware.specs import TPUS
+from loomtrain.utils.lazy import torch
 
 _SLICE = ("TORCH_TPU_TOPOLOGY", "TORCH_TPU_SLICEBUILDER_ADDRESSES")
 _SECONDS_TO_WRITE_THE_CACHE = 10
 
 
 def _tpu() -> Any:
-    """Only for what torch.accelerator lacks: the calls that it has raise here."""
+    """Only for what torch.accelerator lacks: the calls that both have raise here."""
     return torch.tpu  # type: ignore[attr-defined]
 
 
 class Tpu(Vendor):
-    name = compiler = "tpu"
+    name = compile_backend = "tpu"
     backend = "tpu_dist"
-
-    def __init__(self, local_rank: int, local_ranks: int, deterministic: bool) -> None:
-        super().__init__(local_rank, local_ranks, deterministic)
-        self.place = torch.device(self.name)  # a process sees the device of its LOCAL_RANK alone
-        torch.set_float32_matmul_precision("highest")  # or fp32 would be multiplied as bf16
+    ray_resource = "TPU"
+    package, install = "torch-tpu", "pip install torch-tpu"
 
     @staticmethod
-    def count() -> int:
-        found = torch.accelerator.current_accelerator(check_available=True)
-        if not (found and found.type == Tpu.name and vendors.tpu_chips()):
-            raise UserError("TorchTPU finds no TPU of v5e or later. Set trainer.accelerator=xla for a v4, or else cpu.")
-        return len(vendors.tpu_chips())
+    def is_present() -> bool:
+        only_xla = detect.release_of("torch-xla") and not detect.release_of("torch-tpu")
+        return bool(chips := detect.tpu_chips()) and chips[0] != "v4" and not only_xla
 
-    @classmethod
-    def prepare_node(cls, layout: Layout, local_ranks: int, is_rank: bool) -> None:
-        super().prepare_node(layout, local_ranks, is_rank)
+    def environment(self) -> dict[str, str]:
+        return unless_exported(
+            TORCH_TPU_TIER3_COMPILATION_CACHE_ROOT=self.cache_location("gs"),
+            TORCH_TPU_TIER2_COMPILATION_CACHE="loomtrain",
+        )
+
+    def count(self) -> int:
+        found = torch.accelerator.current_accelerator(check_available=True)
+        if not (found and found.type == self.name and detect.tpu_chips()):
+            raise UserError("TorchTPU finds no TPU of v5e or later. Set trainer.accelerator=xla for a v4, or else cpu.")
+        return len(detect.tpu_chips())
+
+    def memory(self, local_ranks: int) -> int:
+        return TPUS[detect.tpu_chips()[0]][0]
+
+    def prepare_node(self, layout: Layout, local_ranks: int, is_rank: bool) -> None:
         if not is_rank:
             try:
-                _tpu().distributed.set_tpu_launch_env(nnodes=layout.world // local_ranks, nproc_per_node=local_ranks)
+                nodes = layout.world_size // local_ranks
+                _tpu().distributed.set_tpu_launch_env(nnodes=nodes, nproc_per_node=local_ranks)
             except (ValueError, RuntimeError) as error:
                 raise UserError(f"TorchTPU cannot start {local_ranks} ranks on a host: {error}") from error
-        elif layout.world > 1 and not all(name in os.environ for name in _SLICE):
+        elif layout.world_size > 1 and not all(name in os.environ for name in _SLICE):
             raise UserError(
                 f"TPU ranks must agree on {' and '.join(_SLICE)} before they start. Export both, or start one "
-                "./train.sh on each host, which works them out."
+                "./train.sh on each host, which sets them."
             )
 
-    @staticmethod
-    def memory(local_ranks: int) -> int:
-        return TPUS[vendors.tpu_chips()[0]][0]
+    def setup(self, local_rank: int, local_ranks: int) -> None:
+        super().setup(local_rank, local_ranks)
+        self.torch_device = torch.device(self.name)  # a process sees only the device of its LOCAL_RANK
+        torch.set_float32_matmul_precision("highest")  # or fp32 would be multiplied as bf16
 
     def seed(self, seed: int) -> None:
         _tpu().manual_seed(seed)
@@ -61,9 +70,9 @@ class Tpu(Vendor):
     def peak_bytes(self) -> int:
         return torch.accelerator.max_memory_allocated()
 
-    def peak_flops(self, dtype: torch.dtype) -> float | None:
-        return _tpu().get_device_properties().bf16_flops_per_device if dtype == torch.bfloat16 else None
+    def peak_bf16_flops(self) -> float:
+        return _tpu().get_device_properties().bf16_flops_per_device
 
-    def after_trial(self) -> None:
+    def after_warmup(self) -> None:
         torch.accelerator.synchronize()
         time.sleep(_SECONDS_TO_WRITE_THE_CACHE)  # which happens in the background, with nothing to wait on

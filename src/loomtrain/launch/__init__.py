@@ -2,17 +2,17 @@
 
 import os
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from functools import partial
+from typing import Any
 
 from loomtrain import devices
 from loomtrain.config import Config
-from loomtrain.config.check import problems_of
+from loomtrain.config.validate import problems_of
+from loomtrain.devices.base import Device
 from loomtrain.errors import UserError
-from loomtrain.launch.place import Place, origin
+from loomtrain.launch.environment import RankEnv, detect_launcher
 
-__all__ = ["launch", "problems_here", "set_up"]
-
-T = TypeVar("T")
+__all__ = ["launcher_for", "problems_here", "set_up"]
 
 
 def problems_here(config: Config) -> Iterable[str]:
@@ -20,50 +20,52 @@ def problems_here(config: Config) -> Iterable[str]:
     trainer, ranks = config.trainer, None
     try:
         yield from _launcher_problems(config)
-        here = origin()
+        launched = detect_launcher()
         each = 1 if trainer.devices == "auto" and trainer.accelerator == "cpu" else trainer.devices
-        if isinstance(here, Place):
-            ranks = here.ranks
+        if isinstance(launched, RankEnv):
+            ranks = launched.ranks
         elif each != "auto" and config.launcher.name != "ray":
-            ranks = each * (here.count if here.launcher or trainer.num_nodes == "auto" else trainer.num_nodes)
+            ranks = each * (launched.count if launched.launcher or trainer.num_nodes == "auto" else trainer.num_nodes)
     except UserError as error:
         yield str(error)
     yield from problems_of(config, ranks)
 
 
 def _launcher_problems(config: Config) -> Iterable[str]:
-    here, trainer = origin(), config.trainer
+    launched, trainer = detect_launcher(), config.trainer
     if config.launcher.name == "ray":
-        if isinstance(here, Place) or here.count > 1:
-            yield f"launcher=ray starts the ranks itself, and {here.launcher} has started several. Use one of the two."
-    elif isinstance(here, Place):
-        if here.launcher != "torchrun" and trainer.devices not in ("auto", here.local_ranks):
+        if isinstance(launched, RankEnv) or launched.count > 1:
+            yield f"launcher=ray starts the ranks itself, and so has {launched.launcher}. Use one of the two."
+    elif isinstance(launched, RankEnv):
+        if launched.launcher != "torchrun" and trainer.devices not in ("auto", launched.local_ranks):
             yield (
-                f"{here.launcher} started {here.local_ranks} tasks on this node, for "
+                f"{launched.launcher} started {launched.local_ranks} tasks on this node, for "
                 f"trainer.devices={trainer.devices}. Start one task on each node, or one for each device."
             )
-    elif not here.launcher and trainer.num_nodes not in ("auto", 1):
+    elif not launched.launcher and trainer.num_nodes not in ("auto", 1):
         yield (
             f"trainer.num_nodes={trainer.num_nodes}, but no launcher started this process. "
             "Start it with srun, mpirun or torchrun, or set trainer.num_nodes=1."
         )
 
 
-def set_up(config: Config, compile_only: bool = False) -> None:
-    """Export what this process's device reads when torch is imported. Call it before importing the work to launch."""
-    if config.launcher.name != "ray":  # whose workers do it, each for itself
-        if isinstance(here := origin(), Place):
-            os.environ.update(here.variables())
-        devices.select(config, compile_only)
+def set_up(config: Config, compile_only: bool = False) -> Device:
+    """Select this process's device, and export what it reads when torch loads. Call it before importing the work."""
+    if isinstance(launched := detect_launcher(), RankEnv):
+        os.environ.update(launched.variables())
+    return devices.select(config, compile_only)
 
 
-def launch(config: Config, work: Callable[..., T], *, restarts: int = 0, compile_only: bool = False) -> T:
-    """Call `work(run, stop)` on every rank, and return what the first one here returns."""
-    if config.launcher.name == "ray":
-        from loomtrain.launch.ray import on_ray
+def launcher_for(config: Config, device: Device | None = None) -> Callable[..., Any]:
+    """A function that runs `work(run, stop)` on every rank, and returns the result of this node's first rank.
 
-        return on_ray(config, work, compile_only)
-    device = devices.select(config, compile_only)
-    from loomtrain.launch.node import run_here
+    Call it before importing the work, or else pass the device from `set_up`.
+    """
+    if config.launcher.name == "ray":  # each worker selects its own device
+        from loomtrain.launch.ray import run_on_ray
 
-    return run_here(config, work, device, origin(), restarts)
+        return partial(run_on_ray, config, bool(device and device.compile_only))
+    device = device or set_up(config)
+    from loomtrain.launch.node import run_node
+
+    return partial(run_node, config, device, detect_launcher())

@@ -16,24 +16,26 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from loomtrain import console, devices, vendors
+from loomtrain import devices
 from loomtrain.config import Config
-from loomtrain.config.check import problems_of
 from loomtrain.config.derive import planned_ranks
+from loomtrain.config.registry import DEVICES, device_class
+from loomtrain.config.validate import problems_of
+from loomtrain.engine.run_dir import RunDirectory
 from loomtrain.errors import Interrupted, RunError, UserError, refuse
-from loomtrain.launch.apart import Apart
-from loomtrain.launch.place import Node, free_port
-from loomtrain.rundir import RunDirectory
-from loomtrain.stop import SIGNALS, handlers_restored
+from loomtrain.hardware import detect
+from loomtrain.launch.environment import NodeEnv, free_port
+from loomtrain.launch.process import SubprocessCall
+from loomtrain.utils import console
+from loomtrain.utils.signals import SIGNALS, handlers_restored
 
-_RESOURCES = {"cuda": "GPU", "hpu": "HPU", "tpu": "TPU", "neuron": "neuron_cores"}
 _SECONDS_BETWEEN_REPORTS = 0.5
 # Ray's actors would print each report, and a warning a second where there is no dashboard.
-_QUIET = {"worker_process_setup_hook": "loomtrain.console.quiet_libraries"}
+_QUIET = {"worker_process_setup_hook": "loomtrain.utils.console.quiet_libraries"}
 
 
 @dataclass(frozen=True)
-class Order:
+class WorkerSpec:
     """What the driver hands each worker."""
 
     config: Config
@@ -45,7 +47,8 @@ class Order:
     threads: str
 
 
-def on_ray(config: Config, work: Callable[..., Any], compile_only: bool) -> Any:
+def run_on_ray(config: Config, compile_only: bool, work: Callable[..., Any], restarts: int = 0) -> Any:
+    """Ray restarts the workers by launcher.max_failures, not by `restarts`."""
     if not find_spec("ray"):
         raise UserError("launcher=ray needs Ray. In the clone, run: scripts/venv.sh ray, or pip install '.[ray]'")
     import ray
@@ -66,9 +69,10 @@ def workers_for(config: Config, nodes: list[dict[str, float]]) -> tuple[int, int
     """How many workers, the ranks of each, and the resources that each asks for."""
     asked = config.trainer.accelerator
     if asked == "xla":
-        asked = "tpu" if any("TPU" in node for node in nodes) and not vendors.on_neuron(asked) else "neuron"
-    offered = (name for name in _RESOURCES.values() if any(name in node for node in nodes))
-    resource = next(offered, None) if asked == "auto" else _RESOURCES.get(asked)
+        asked = "tpu" if any("TPU" in node for node in nodes) and not detect.on_neuron(asked) else "neuron"
+    resources = {name: resource for name in DEVICES if (resource := device_class(name).ray_resource)}
+    offered = (name for name in resources.values() if any(name in node for node in nodes))
+    resource = next(offered, None) if asked == "auto" else resources.get(asked)
     most = int(max(node.get(resource, 0) for node in nodes)) if resource else 1
     ranks, each = planned_ranks(config, most or 1)
     if resource and not config.launcher.address and ranks > most:  # a cluster may still grow
@@ -91,7 +95,7 @@ def _fit(config: Config, work: Callable[..., Any], compile_only: bool, nodes: li
     storage = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=directory / "ray"))
     # A CPU job stays one, also on nodes that have accelerators.
     accelerator = "cpu" if "CPU" in resources else config.trainer.accelerator
-    order = Order(
+    spec = WorkerSpec(
         replace(config, trainer=replace(config.trainer, devices=each, num_nodes=workers, accelerator=accelerator)),
         pickle.dumps(work),
         compile_only,
@@ -101,23 +105,19 @@ def _fit(config: Config, work: Callable[..., Any], compile_only: bool, nodes: li
         os.environ.get("OMP_NUM_THREADS") or str(max(1, int(resources.get("CPU", 0)) // each)),
     )
     console.say(f"Asking Ray for {workers} x {resources}.")
+    scaling = train.ScalingConfig(num_workers=workers, use_gpu="GPU" in resources, resources_per_worker=resources)
+    failures = train.FailureConfig(max_failures=config.launcher.max_failures)
     trainer = TorchTrainer(
         _worker,
-        train_loop_config={"order": order},
+        train_loop_config={"spec": spec},
         torch_config=TorchConfig(backend="gloo"),  # for the workers; the ranks make their own group
-        scaling_config=train.ScalingConfig(
-            num_workers=workers, use_gpu="GPU" in resources, resources_per_worker=resources
-        ),
-        run_config=train.RunConfig(
-            name=storage.name,
-            storage_path=str(storage.parent),
-            failure_config=train.FailureConfig(max_failures=config.launcher.max_failures),
-        ),
+        scaling_config=scaling,
+        run_config=train.RunConfig(name=storage.name, storage_path=str(storage.parent), failure_config=failures),
     )
     # In the main thread Ray would take Ctrl-C for itself, and end the workers before they save.
     with handlers_restored(), ThreadPoolExecutor(1) as pool:
         for number in SIGNALS:
-            signal.signal(number, lambda *_: order.stop.touch())
+            signal.signal(number, lambda *_: spec.stop.touch())
         try:
             result = pool.submit(trainer.fit).result().return_value
         except train.TrainingFailedError as error:
@@ -127,50 +127,48 @@ def _fit(config: Config, work: Callable[..., Any], compile_only: bool, nodes: li
     return result
 
 
-def _worker(given: dict[str, Order]) -> Any:
+def _worker(given: dict[str, WorkerSpec]) -> Any:
     import ray.train
     import torch.distributed as dist
 
-    def from_all(value: Any) -> list[Any]:
-        values = [None] * dist.get_world_size()
-        dist.all_gather_object(values, value)
-        return values
+    from loomtrain.collectives.group import Group
 
-    order = given["order"]
-    address, port = from_all((ray.util.get_node_ip_address(), free_port()))[0]
-    node = Node(dist.get_rank(), dist.get_world_size(), address, port, "Ray")
-    env = os.environ | {"OMP_NUM_THREADS": order.threads}
-    apart, news = Apart(_node, order, node, env=env, cwd=order.directory), _news(order.metrics)
+    workers = Group(list(range(dist.get_world_size())), dist.get_rank())
+    spec = given["spec"]
+    address, port = workers.all_gather_object((ray.util.get_node_ip_address(), free_port()))[0]
+    node = NodeEnv(workers.rank, workers.size, address, port, "Ray")
+    call = SubprocessCall(_node, spec, node, cwd=spec.directory, OMP_NUM_THREADS=spec.threads)
+    new_metrics = _new_metrics(spec.metrics)
     ended: list[Any] = []  # this node's result or error, once there is one
     stopping = False
     try:
         while True:
             time.sleep(_SECONDS_BETWEEN_REPORTS)
-            if not stopping and (stopping := order.stop.exists()):
-                apart.process.terminate()
-            if not ended and apart.process.poll() is not None:
-                ended.append(_result_or_error(apart))
+            if not stopping and (stopping := spec.stop.exists()):
+                call.process.terminate()
+            if not ended and call.process.poll() is not None:
+                ended.append(_result_or_error(call))
             # Every worker must report as often as the others, and none may wait for a node that has failed.
-            endings, metrics = zip(*from_all((ended, next(news))), strict=True)
+            results, metrics = zip(*workers.all_gather_object((ended, next(new_metrics))), strict=True)
             if metrics[0]:
                 ray.train.report(metrics[0])
-            errors = [each[0] for each in endings if each and isinstance(each[0], Exception)]
+            errors = [each[0] for each in results if each and isinstance(each[0], Exception)]
             if errors and isinstance(errors[0], RunError):
                 raise errors[0]  # so that Ray tries again
-            if errors or all(endings):
+            if errors or all(results):
                 return (errors or ended)[0]
     finally:
-        apart.process.kill()
+        call.process.kill()
 
 
-def _result_or_error(apart: Apart) -> Any:
+def _result_or_error(call: SubprocessCall) -> Any:
     try:
-        return apart.result()
+        return call.result()
     except (UserError, RunError, Interrupted) as error:
         return error
 
 
-def _news(path: Path) -> Iterator[dict[str, Any]]:
+def _new_metrics(path: Path) -> Iterator[dict[str, Any]]:
     """Each time it is asked, the latest of every metric that the run has logged since it was last asked."""
     known, read = (path.stat().st_ino, path.stat().st_size) if path.exists() else (None, 0)
     while True:
@@ -185,9 +183,9 @@ def _news(path: Path) -> Iterator[dict[str, Any]]:
         yield {name: value for line in lines for name, value in json.loads(line).items()}
 
 
-def _node(order: Order, node: Node) -> Any:
+def _node(spec: WorkerSpec, node: NodeEnv) -> Any:
     console.quiet_libraries()
-    device = devices.select(order.config, order.compile_only)
-    from loomtrain.launch.node import run_here
+    device = devices.select(spec.config, spec.compile_only)
+    from loomtrain.launch.node import run_node
 
-    return run_here(order.config, pickle.loads(order.work), device, node, restarts=0)
+    return run_node(spec.config, device, node, pickle.loads(spec.work))

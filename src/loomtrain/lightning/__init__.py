@@ -1,1 +1,1 @@
-"""Lightning runs the loop, through its public hooks. One Lightning batch is one global batch."""
+"""Lightning runs the loop. One Lightning batch is one global batch. Only private.py goes past its public hooks."""

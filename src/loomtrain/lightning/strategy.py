@@ -3,62 +3,32 @@
 from typing import Any
 
 import torch
-from pytorch_lightning.accelerators import Accelerator
+from pytorch_lightning.accelerators import CPUAccelerator
 from pytorch_lightning.strategies import Strategy
 from torch import Tensor
 
 from loomtrain.errors import UserError
 from loomtrain.parallel.mesh import Mesh
-from loomtrain.stop import Stop
-
-
-class Ready(Accelerator):
-    """A device that `devices/` has already set up."""
-
-    def setup_device(self, device: torch.device) -> None:
-        pass
-
-    def teardown(self) -> None:
-        pass
-
-    def get_device_stats(self, device: Any) -> dict[str, Any]:
-        return {}
-
-    @staticmethod
-    def parse_devices(devices: Any) -> Any:
-        return devices
-
-    @staticmethod
-    def get_parallel_devices(devices: Any) -> Any:
-        return [None]
-
-    @staticmethod
-    def auto_device_count() -> int:
-        return 1
-
-    @staticmethod
-    def is_available() -> bool:
-        return True
-
-    @staticmethod
-    def name() -> str:
-        return "loomtrain"
+from loomtrain.utils.signals import PreemptionSignal
 
 
 class MeshStrategy(Strategy):
-    def __init__(self, mesh: Mesh, stop: Stop) -> None:
-        super().__init__(accelerator=Ready())
+    def __init__(self, mesh: Mesh, stop: PreemptionSignal) -> None:
+        super().__init__(accelerator=CPUAccelerator())  # Lightning needs one, but never uses it to set up a device
         self.mesh, self.stop, self.local_rank = mesh, stop, mesh.device.local_rank
-        self.global_rank, self.world_size = mesh.rank, mesh.layout.world
+        self.global_rank, self.world_size = mesh.rank, mesh.layout.world_size
 
     @property
     def root_device(self) -> torch.device:
         """Lightning keeps its metrics here. On a portable device they would become part of the step's graphs."""
-        return torch.device("cpu") if self.mesh.device.portable else self.mesh.device.place
+        return torch.device("cpu") if self.mesh.device.portable else self.mesh.device.torch_device
 
     @property
     def is_global_zero(self) -> bool:
         return self.mesh.rank == 0
+
+    def setup_environment(self) -> None:
+        """`Device.setup` has done it."""
 
     def setup(self, trainer: Any) -> None:
         """Lightning's own would also move the optimizer's state to `root_device`."""
@@ -82,19 +52,19 @@ class MeshStrategy(Strategy):
         return ways.get(name, values.float().mean)(0)
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        votes = self.mesh.hosts.collect(decision)
+        votes = self.mesh.cpu.all_gather_object(decision)
         return min(votes) if all else max(votes)
 
     def barrier(self, name: str | None = None) -> None:
         # Lightning's SIGTERM handler hangs when only one rank is signalled. This is its first call after setting it.
-        self.stop.listen()
-        self.mesh.hosts.sum_(torch.zeros(1))
+        self.stop.install_handlers()
+        self.mesh.cpu.all_reduce(torch.zeros(1))
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
-        return self.mesh.hosts.collect(obj if self.mesh.rank == src else None)[src]
+        return self.mesh.cpu.all_gather_object(obj if self.mesh.rank == src else None)[src]
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        return torch.stack(self.mesh.hosts.collect(tensor.detach().cpu())).to(tensor.device)
+        return torch.stack(self.mesh.cpu.all_gather_object(tensor.detach().cpu())).to(tensor.device)
 
     def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         raise UserError(

@@ -11,45 +11,42 @@ from pytorch_lightning.loggers import Logger
 from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.utilities import rank_zero_only
 
+from loomtrain.engine.run import Run
 from loomtrain.errors import UserError
-from loomtrain.lightning.display import Display
+from loomtrain.lightning.callbacks.progress import ProgressBar
 from loomtrain.lightning.module import Module
+from loomtrain.lightning.private import disable_sigterm_broadcast, restore_counters
 from loomtrain.lightning.strategy import MeshStrategy
-from loomtrain.run import Run
 
 
-def users_own(run: Run) -> tuple[list[Callback], list[Logger]]:
+def user_plugins(run: Run) -> tuple[list[Callback], list[Logger]]:
     rank_zero_only.rank = run.mesh.rank  # type: ignore[attr-defined]
-    callbacks = [_made("trainer.callbacks", entry, Callback) for entry in run.config.trainer.callbacks]
+    callbacks = [_instantiate("trainer.callbacks", entry, Callback) for entry in run.config.trainer.callbacks]
     if any(isinstance(callback, ModelCheckpoint) for callback in callbacks):
         raise UserError(
             "trainer.callbacks has Lightning's ModelCheckpoint, which would save one rank's part of the model. "
             "Remove it, and set exp_manager.checkpoint_callback_params."
         )
-    return callbacks, [_made("trainer.loggers", entry, Logger) for entry in run.config.trainer.loggers]
+    return callbacks, [_instantiate("trainer.loggers", entry, Logger) for entry in run.config.trainer.loggers]
 
 
-def _made(key: str, entry: dict[str, Any], kind: type) -> Any:
+def _instantiate(key: str, entry: dict[str, Any], kind: type) -> Any:
     try:
         made = instantiate(entry, _convert_="all")
     except InstantiationException as error:
-        raise UserError(
-            f"{key} has {entry['_target_']}, which could not be made: {error.__cause__ or error}"
-        ) from error
+        raise UserError(f"{key} has {entry['_target_']}, which failed to load: {error.__cause__ or error}") from error
     if not isinstance(made, kind):
-        raise UserError(
-            f"{key} has {entry['_target_']}, which is not a pytorch_lightning {kind.__name__}. Derive it from one."
-        )
+        raise UserError(f"{key} has {entry['_target_']}, which must derive from pytorch_lightning's {kind.__name__}.")
     return made
 
 
 def make_trainer(module: Module, callbacks: list[Callback], loggers: list[Logger], folder: Path) -> Trainer:
-    run, step = module.run, module.progress.step
+    run, step = module.run, module.train_state.step
     trainer = Trainer(
         strategy=MeshStrategy(run.mesh, module.stop),
         plugins=[LightningEnvironment()],  # or Lightning would take over Slurm's signals
         devices=1,
-        callbacks=[Display(), *callbacks],
+        callbacks=[ProgressBar(), *callbacks],
         logger=loggers or False,
         default_root_dir=folder,
         max_steps=run.total_steps,
@@ -65,11 +62,6 @@ def make_trainer(module: Module, callbacks: list[Callback], loggers: list[Logger
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    # Restoring these from a Lightning checkpoint would also switch on its guesses about a half-done epoch.
-    loop = trainer.fit_loop
-    loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = step
-    loop.epoch_loop.on_load_checkpoint({"_batches_that_stepped": step})
-    loop.epoch_progress.increment_by(run.order.epoch(step))
-    # The step's own sum carries a signal. Lightning's broadcast would be one more wait for the device at every step.
-    loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
+    restore_counters(trainer, step, run.sampler.epoch(step))
+    disable_sigterm_broadcast(trainer)
     return trainer

@@ -1,20 +1,20 @@
-"""Plain models of `embed`, `blocks` and `head`. They know nothing of ranks: how to split them is a table."""
+"""One decoder and one encoder, each made of `embed`, `blocks` and `head`. They know nothing of ranks or devices."""
 
-from loomtrain.architecture import Architecture
+from typing import Any
+
+from loomtrain.families.architecture import Architecture
+from loomtrain.families.family import Head
 from loomtrain.models.base import Model
-from loomtrain.models.bert import Bert
-from loomtrain.models.layers import Seam
-from loomtrain.models.llama import Llama
-from loomtrain.models.lora import Lora, adapt
+from loomtrain.models.decoder import Decoder
+from loomtrain.models.encoder import Encoder
+from loomtrain.models.lora import Lora, apply_lora
 
 __all__ = ["Model", "create"]
 
-_FAMILIES: dict[str, type[Model]] = {"llama": Llama, "bert": Bert, "roberta": Bert, "xlm-roberta": Bert}
 
-
-def create(architecture: Architecture, classifies: bool, seam: Seam | None = None, lora: Lora | None = None) -> Model:
-    """A model on the meta device: shapes without weights."""
-    model = _FAMILIES[architecture.family](architecture, classifies, seam or Seam())
+def create(a: Architecture, head: Head, lora: Lora | None = None, **options: Any) -> Model:
+    """A model on the meta device: shapes without weights. `options` are `tp` and `kernels`."""
+    model = (Decoder if a.causal else Encoder)(a, head, **options)
     if lora:
-        adapt(model, lora)
+        apply_lora(model, lora)
     return model

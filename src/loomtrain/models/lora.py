@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from loomtrain.errors import UserError, some
+from loomtrain.errors import UserError, short_list
 from loomtrain.models.base import Model
-from loomtrain.models.layers import Linear, weights
+from loomtrain.models.layers import meta_parameter
+from loomtrain.models.linear import Linear
 
 # NxDT fuses these projections, so their updates share one A.
 _FUSED = {"qkv_proj": ("query", "key", "value"), "gate_up_proj": ("gate", "up")}
@@ -28,7 +29,7 @@ class Lora:
         return [target for target in self.targets if f".{name}".endswith(f".{target}")]
 
 
-def adapt(model: Model, lora: Lora) -> None:
+def apply_lora(model: Model, lora: Lora) -> None:
     could_learn = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
     model.requires_grad_(False)
     matched: set[str] = set()
@@ -37,7 +38,7 @@ def adapt(model: Model, lora: Lora) -> None:
     for name, module in model.blocks.named_modules(prefix="blocks"):
         if not isinstance(module, Linear):
             continue
-        theirs = model.hugging_face_names(f"{name}.weight")[0].removesuffix(".weight")
+        theirs = model.architecture.hugging_face_names(f"{name}.weight")[0].removesuffix(".weight")
         fused = [f"{theirs.rpartition('.')[0]}.{each}" for each, parts in _FUSED.items() if name.endswith(parts)]
         known |= {each.rpartition(".")[2] for each in (theirs, *fused)}
         # The fused name counts only where the plain one does not match, so that a broad pattern means what PEFT's does.
@@ -45,13 +46,13 @@ def adapt(model: Model, lora: Lora) -> None:
         matched |= {target for each in (theirs, *fused) for target in lora.matches(each)}
         if group:
             outputs, inputs = module.weight.shape
-            module.lora_a = shared.setdefault(group, weights(lora.rank, inputs))
-            module.lora_b = weights(outputs, lora.rank)
+            module.lora_a = shared.setdefault(group, meta_parameter(lora.rank, inputs))
+            module.lora_b = meta_parameter(outputs, lora.rank)
             module.lora_scale, module.lora_dropout.rate = lora.alpha / lora.rank, lora.dropout
     if missing := sorted(({lora.targets} if isinstance(lora.targets, str) else set(lora.targets)) - matched):
         raise UserError(
-            f"model_alignment_strategy.peft.target_modules has {some(missing)}, which is no matrix of a block. "
-            f"Use {some(sorted(known), 12)}."
+            f"model_alignment_strategy.peft.target_modules has {short_list(missing)}, which matches no linear layer "
+            f"of a block. Use {short_list(sorted(known), 12)}."
         )
     for name, parameter in model.named_parameters():
         adapted = getattr(model.get_submodule(name.rpartition(".")[0]), "lora_b", None) is not None

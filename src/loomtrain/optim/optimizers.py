@@ -1,13 +1,13 @@
-"""Ordinary torch optimizers over the buckets' flat master weights. They act element by element, so any cut is fine."""
+"""torch optimizers over the buckets' flat master weights. They act element by element, so any sharding works."""
 
 import inspect
 from typing import Any
 
 import torch
 
-from loomtrain.config.schema import TRACED_OPTIMIZERS, Optim
-from loomtrain.optim.traced import Traced
-from loomtrain.parallel.buckets import Bucket
+from loomtrain.config.schema import CAPTURABLE_OPTIMIZERS, Optim
+from loomtrain.optim.capturable import CapturableOptimizer
+from loomtrain.parallel.data_parallel import Bucket
 
 
 class LegacyAdamW(torch.optim.AdamW):
@@ -33,11 +33,11 @@ class LegacyAdamW(torch.optim.AdamW):
         return loss
 
 
-def _fused_adam(groups: list[dict[str, Any]], lr: float, betas: Any = (0.9, 0.999), eps: float = 1e-8) -> Any:
+def _fused_adam(groups: list[dict[str, Any]], lr: float, betas: Any, eps: float) -> Any:
     from apex.optimizers import FusedAdam
 
     class Counted(FusedAdam):
-        """apex counts steps by group, skipped ones too. A checkpoint needs the count beside the moments."""
+        """apex counts steps by group, skipped ones too. A checkpoint needs the count in its state."""
 
         def step(self, closure: Any = None) -> Any:
             loss = closure() if closure else None
@@ -54,21 +54,13 @@ def _fused_adam(groups: list[dict[str, Any]], lr: float, betas: Any = (0.9, 0.99
     return Counted([group for group in groups if group["params"]], lr=lr, betas=betas, eps=eps, adam_w_mode=True)
 
 
-_KINDS: dict[str, Any] = {
-    "adamw": torch.optim.AdamW,
-    "adamw_fp32OptState": LegacyAdamW,
-    "fused_adam": _fused_adam,
-    "sgd": torch.optim.SGD,
-    "adam": torch.optim.Adam,
-    "adamax": torch.optim.Adamax,
-    "adadelta": torch.optim.Adadelta,
-    "adagrad": torch.optim.Adagrad,
-    "rmsprop": torch.optim.RMSprop,
-    "rprop": torch.optim.Rprop,
-}
+_IN_TORCH = "AdamW", "SGD", "Adam", "Adamax", "Adadelta", "Adagrad", "RMSprop", "Rprop"
+_KINDS = {name.lower(): getattr(torch.optim, name) for name in _IN_TORCH}
+_KINDS |= {"adamw_fp32OptState": LegacyAdamW, "fused_adam": _fused_adam}
+_EPS = {"adamw_fp32OptState": 1e-6, "adadelta": 1e-6, "adagrad": 1e-10}  # defaults other than 1e-8
 
 
-def moments_of(optim: Optim) -> int:
+def state_per_weight(optim: Optim) -> int:
     """How many numbers the optimizer keeps for each weight."""
     with_momentum = optim.name in ("sgd", "rmsprop") and bool(optim.momentum)
     return {"sgd": 0, "adagrad": 1, "rmsprop": 1}.get(optim.name, 2) + with_momentum
@@ -80,16 +72,11 @@ def create_optimizer(optim: Optim, buckets: list[Bucket], portable: bool) -> tor
         {"params": [bucket.master for bucket in buckets if bucket.decays == decays], "weight_decay": decay * decays}
         for decays in (True, False)
     ]
-    if portable and optim.name in TRACED_OPTIMIZERS:
-        return Traced(groups, optim)
-    kind = _KINDS[optim.name]
-    given = {
-        "betas": optim.betas,
-        "eps": optim.eps or (1e-6 if kind is LegacyAdamW else None),
-        "momentum": optim.momentum,
-    }
+    eps = optim.eps or _EPS.get(optim.name, 1e-8)
+    given: dict[str, Any] = {"betas": optim.betas or (0.9, 0.999), "eps": eps, "momentum": optim.momentum}
+    if portable and optim.name in CAPTURABLE_OPTIMIZERS:
+        return CapturableOptimizer(groups, optim.name, optim.lr, **given)
     given["fused"] = optim.name in ("adamw", "adam", "sgd") or None
+    kind = _KINDS[optim.name]
     accepted = inspect.signature(kind).parameters
-    return kind(
-        groups, optim.lr, **{name: value for name, value in given.items() if value is not None and name in accepted}
-    )
+    return kind(groups, optim.lr, **{name: each for name, each in given.items() if each and name in accepted})

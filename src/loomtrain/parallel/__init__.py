@@ -1,1 +1,1 @@
-"""Tensor, sequence, pipeline and data parallelism, driven by a model's sharding table."""
+"""Tensor, sequence, pipeline and data parallelism, and the process groups that they run on."""

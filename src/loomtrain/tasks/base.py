@@ -1,36 +1,58 @@
-"""What a task provides."""
+"""What a task declares and provides. config/registry.py lists the tasks."""
 
+from __future__ import annotations
+
+import math
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
 
 import numpy as np
-from torch import Tensor
 
-from loomtrain.architecture import Architecture
 from loomtrain.config import Config
-from loomtrain.config.derive import head_size_of, seq_length_of
-from loomtrain.data.batch import MicroBatch, Sequence
-from loomtrain.data.source import Source
-from loomtrain.data.store import Columns, Rows, Store
-from loomtrain.data.tokenizer import Tokenizer
+from loomtrain.config.derive import seq_length_of
+from loomtrain.data import Columns, MicroBatch, Rows, Sequence, Source, Tokenizer
+from loomtrain.data.token_cache import TRUNCATED, TokenCache
 from loomtrain.errors import UserError
-from loomtrain.models.lora import Lora
+from loomtrain.families.architecture import Architecture
+from loomtrain.families.family import Head
+from loomtrain.utils.lazy import torch
+
+
+@dataclass(frozen=True)
+class Metric:
+    title: str  # on the console
+    mode: Literal["min", "max"]  # which direction is better
+
+
+@dataclass(frozen=True)
+class Loss:
+    """Sums, not means, so that micro-batches and ranks add up: tensors for a micro-batch, numpy for a total."""
+
+    total: Any
+    count: Any  # what `total` is divided by
+    sums: dict[str, Any] = field(default_factory=dict)  # what the metrics are computed from
 
 
 class Task(ABC):
-    classifies = False  # which head the model needs
+    head: ClassVar[Head] = Head.LM
+    causal: ClassVar[bool | None] = None  # whether it needs a causal model; None if either kind suits it
+    metrics: ClassVar[dict[str, Metric]] = {"loss": Metric("loss", "min")}  # that are shown and can be monitored
+    metrics_in_training: ClassVar[bool] = False  # whether training steps log them too
+    pipeline: ClassVar[str]  # the one of `transformers` that runs the exported model
+    sequences_in_example: ClassVar[int] = 1  # of up to seq_length tokens each
+    sum_shapes: dict[str, tuple[int, ...]]  # of `Loss.sums`
+
     keeps_head = True  # whether a pretrained head means what this task needs
-    narrow = True  # few positions have a label
+    sparse_labels = True  # few positions have a label
     full_length = False  # every example has seq_length tokens
-    sequences_in_example = 1  # of up to seq_length tokens
-    sums = 2  # how many numbers `loss` returns
-    training_sums = 2  # with all of them, `metrics` are logged at each step too
 
     def __init__(self, config: Config, architecture: Architecture, tokenizer: Tokenizer | None) -> None:
         self.config, self.architecture, self.tokenizer = config, architecture, tokenizer
         self.seq_length = seq_length_of(config, architecture)
         self.notices: list[str] = []  # for the user, at start-up
-        self.contents: dict[str, str] = {}  # by split, a digest of the tokens
+        self.digests: dict[str, str] = {}  # of each split's tokens
 
     @abstractmethod
     def read(self, source: Source) -> Rows:
@@ -38,19 +60,27 @@ class Task(ABC):
 
     @abstractmethod
     def sequences(self, row: Columns, key: tuple[int | str, ...]) -> list[Sequence]:
-        """One example with its targets. `key` names its random stream."""
+        """One example with its targets. `key` seeds any random choice."""
 
     @abstractmethod
-    def loss(self, outputs: Any, batch: MicroBatch) -> Tensor:
-        """Sums over the micro-batch: the loss, the count that it will be divided by, then whatever `metrics` needs."""
+    def loss(self, outputs: Any, batch: MicroBatch) -> Loss: ...
 
     @abstractmethod
-    def metrics(self, sums: np.ndarray) -> dict[str, float]:
-        """A validation's figures besides its loss."""
+    def compute_metrics(self, loss: Loss) -> dict[str, float]:
+        """Besides the mean loss."""
 
-    def report(self, sums: np.ndarray) -> str | None:
-        """What is worth showing once, after the last validation."""
+    def report(self, loss: Loss) -> str | None:
+        """Text to show once, after the last validation."""
         return None
+
+    def infer_shapes(self, sources: dict[str, Source], read: Callable[[Source], Any]) -> None:
+        """For `plan` and `compile`: `read` only what decides the shapes. `sources` has the splits that are local."""
+        return
+
+    @classmethod
+    def label_share(cls, config: Config) -> float:
+        """The share of tokens that reach the LM head."""
+        return float(cls.head is Head.LM)
 
     @property
     def packs(self) -> bool:
@@ -58,28 +88,34 @@ class Task(ABC):
         return False
 
     def most_targets(self, sequences: int) -> int:
-        """How many labels so many sequences of full length can have."""
-        return sequences if self.classifies else sequences * self.seq_length
+        """How many labels that many sequences of full length can have."""
+        return sequences * self.seq_length
+
+    def flatten(self, loss: Loss) -> torch.Tensor:
+        """As one vector, to be summed over micro-batches and ranks."""
+        values = loss.total, loss.count, *(loss.sums[name] for name in self.sum_shapes)
+        return torch.cat([each.detach().float().reshape(-1) for each in values])
+
+    def unflatten(self, values: Any) -> Loss:
+        total, count, *rest = np.asarray(values)
+        parts = np.split(rest, np.cumsum([math.prod(shape) for shape in self.sum_shapes.values()]))
+        sums = {name: part.reshape(shape) for (name, shape), part in zip(self.sum_shapes.items(), parts, strict=False)}
+        return Loss(total, max(count, 1), sums)  # the count can be 0: a few short texts may have no masked token
 
     @property
-    def lora(self) -> Lora | None:
-        if not (peft := self.config.model_alignment_strategy.peft):
-            return None
-        usual = ("q_proj", "v_proj") if self.architecture.causal else ("query", "value")
-        dropout = peft.lora_dropout if self.config.model.dropout is None else self.config.model.dropout
-        return Lora(peft.lora_rank, peft.lora_alpha, dropout, peft.lora_bias, peft.target_modules or usual)
+    def flat_size(self) -> int:
+        return 2 + sum(map(math.prod, self.sum_shapes.values()))
 
     def flops(self, tokens: int, examples: int) -> float:
-        """The useful arithmetic of a training step: matrix products, with nothing for padding or recomputation."""
+        """The matrix products of a training step, not counting padding or activation checkpointing."""
         model = self.architecture
         seen = tokens / examples / self.sequences_in_example / (2 if model.causal else 1)
         attention = 2 * model.heads * model.head_size * seen
-        weights = model.layers * model.block_size + head_size_of(self.config, model)
-        return tokens * (
-            (4 if self.lora else 6) * weights + 6 * model.layers * attention
-        )  # frozen ones have no gradient
+        weights = model.layers * model.block_parameters + self.label_share(self.config) * model.embedding_parameters
+        per_weight = 4 if self.config.model_alignment_strategy.peft else 6  # a frozen weight has no gradient
+        return tokens * (per_weight * weights + 6 * model.layers * attention)
 
-    def needed_tokenizer(self, reason: str) -> Tokenizer:
+    def require_tokenizer(self, reason: str) -> Tokenizer:
         if self.tokenizer is None:
             raise UserError(
                 f"{reason}, and there is no tokenizer. Set data.tokenizer.type to a Hub name, a folder or a "
@@ -87,24 +123,24 @@ class Task(ABC):
             )
         return self.tokenizer
 
-    def checked(self, store: Store, source: Source) -> Store:
+    def checked(self, cache: TokenCache, source: Source) -> TokenCache:
         """Refuse ids that the model has no row for; some devices would read past the table in silence."""
-        facts, model = store.facts, self.architecture
-        largest = max(facts["largest_token"], facts.get("largest_labels", 0))
+        metadata, model = cache.metadata, self.architecture
+        largest = max(metadata["largest_token"], metadata.get("largest_labels", 0))
         if largest >= model.vocab_size:
             raise UserError(
                 f"{source.location} has the token {largest}, but the model's vocabulary ends at "
                 f"{model.vocab_size - 1}. Use the model's own tokenizer, or raise model.vocab_size for a new model."
             )
-        if facts.get("largest_types", 0) >= max(model.token_types, 1) and not model.causal:
+        if 0 < model.token_types <= metadata.get("largest_types", 0):
             raise UserError(
-                f"{source.location} has the token type {facts['largest_types']}, but the model has "
+                f"{source.location} has the token type {metadata['largest_types']}, but the model has "
                 f"{model.token_types} types. Use the model's own tokenizer."
             )
-        if facts["cut"]:
+        if metadata[TRUNCATED]:
             self.notices.append(
-                f"{facts['cut']:,} of the {facts.get('examples', len(store)):,} rows of {source.location} were "
-                f"cut to {self.seq_length} tokens."
+                f"{metadata[TRUNCATED]:,} of the {metadata.get('examples', len(cache)):,} rows of {source.location} "
+                f"were truncated to {self.seq_length} tokens."
             )
-        self.contents[source.split] = facts["digest"]
-        return store
+        self.digests[source.split] = metadata["digest"]
+        return cache

@@ -2,21 +2,21 @@
 
 import numpy as np
 
-from loomtrain.data.batch import IGNORE, Sequence
-from loomtrain.data.encode import token_stream
-from loomtrain.data.source import Source
-from loomtrain.data.store import Blocks, Columns
-from loomtrain.data.tokenizer import Tokenizer
-from loomtrain.tasks.language import LanguageTask
+from loomtrain.data import IGNORE, Columns, Sequence, Source, Tokenizer
+from loomtrain.data.token_cache import TokenBlocks
+from loomtrain.data.tokenization import token_stream
+from loomtrain.tasks.lm_base import PretrainingTask
 
 
-class CausalLM(LanguageTask):
-    narrow = False
+class CausalLM(PretrainingTask):
+    causal = True
+    pipeline = "text-generation"
+    sparse_labels = False
 
-    def blocks(self, source: Source, tokenizer: Tokenizer) -> Blocks:
-        before, eos = tokenizer.facts["before"], tokenizer.facts["eos"]
+    def token_blocks(self, source: Source, tokenizer: Tokenizer) -> TokenBlocks:
+        before, eos = tokenizer.metadata["before"], tokenizer.metadata["eos"]
         stream = token_stream(source, self.config.data.text_column, tokenizer, before, [] if eos is None else [eos])
-        return Blocks(stream, self.seq_length)
+        return TokenBlocks(stream, self.seq_length)
 
     def sequences(self, row: Columns, key: tuple[int | str, ...]) -> list[Sequence]:
         labels = row["labels"] if len(row.get("labels", ())) else row["tokens"]

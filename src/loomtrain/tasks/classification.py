@@ -1,29 +1,30 @@
 """One class for each text, or pair of texts."""
 
-from collections.abc import Iterator
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.nn import functional
 
-from loomtrain import console
-from loomtrain.data.batch import IGNORE, MicroBatch, Sequence
-from loomtrain.data.encode import encoded, groups, tokenized
-from loomtrain.data.readers import Row
-from loomtrain.data.source import Source
-from loomtrain.data.store import Columns, Rows
-from loomtrain.errors import UserError, some
-from loomtrain.tasks.base import Task
+from loomtrain.data import IGNORE, Columns, MicroBatch, Row, Rows, Sequence, Source
+from loomtrain.data.token_cache import TRUNCATED
+from loomtrain.data.tokenization import encoded, groups, tokenized
+from loomtrain.errors import UserError, short_list
+from loomtrain.families.family import Head
+from loomtrain.tasks.base import Loss, Metric, Task
 from loomtrain.tasks.labels import Labelled, LabelReader, choose_classes, numbered
+from loomtrain.utils import console
+from loomtrain.utils.lazy import torch
 
 _MOST_IN_CONFUSION_TABLE = 24
 _CHARACTERS_A_TOKEN = 256  # far more than any has: text past this cannot reach the model, so it is not tokenized
 
 
 class Classification(Task):
-    classifies = True
+    head = Head.CLASSIFICATION
+    metrics: ClassVar = Task.metrics | {"accuracy": Metric("accuracy", "max"), "f1": Metric("weighted F1", "max")}
+    pipeline = "text-classification"
     classes: tuple[str, ...] = ()
     by_number = False  # whether the classes have an order of their own, so that a file may name one by its number
 
@@ -32,31 +33,29 @@ class Classification(Task):
         column = first.column(data.label_column, *["labels"] * (data.label_column == "label")) or data.label_column
         declared = source.class_names(column) if first.column(column) else None
         has_tokens = bool(first.column("input_ids"))
-        tokenizer = None if has_tokens else self.needed_tokenizer(f"{source.location} holds text")
+        tokenizer = None if has_tokens else self.require_tokenizer(f"{source.location} holds text")
 
-        def encode(rows: Iterator[Row], facts: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        def encode(rows: Iterator[Row], metadata: dict[str, Any]) -> Iterator[dict[str, Any]]:
             labels = LabelReader(column, declared)
             if has_tokens:
                 for row in rows:
-                    columns = tokenized(row, facts, self.seq_length, framed=not self.architecture.causal)
+                    columns = tokenized(row, metadata, self.seq_length, framed=not self.architecture.causal)
                     yield columns | {"label": [labels.number(row)]}
             else:
-                yield from self._encode_texts(rows, labels, facts)
-            facts["first_seen"] = list(labels.first_seen.items())
+                yield from self._encode_texts(rows, labels, metadata)
+            metadata["first_seen"] = list(labels.first_seen.items())
 
         columns = [data.text_column, data.text_pair_column, column]
-        recipe = ["classes", columns, self.seq_length, self.architecture.causal, tokenizer and tokenizer.folder.name]
-        store = self.checked(encoded(source, recipe, encode), source)
-        if empty := store.facts.get("empty"):
-            self.notices.append(f"{empty:,} of the {len(store):,} texts of {source.location} are empty.")
+        cache_key = ["classes", columns, self.seq_length, self.architecture.causal, tokenizer and tokenizer.folder.name]
+        cache = self.checked(encoded(source, cache_key, encode), source)
+        if empty := cache.metadata.get("empty"):
+            self.notices.append(f"{empty:,} of the {len(cache):,} texts of {source.location} are empty.")
         if not self.classes:
-            self._choose([label for label, _ in store.facts["first_seen"]], declared, source)
-        return Labelled.of(store, self.classes, self.by_number)
+            self._choose([label for label, _ in cache.metadata["first_seen"]], declared, source)
+        return Labelled.of(cache, self.classes, self.by_number)
 
-    def _encode_texts(
-        self, rows: Iterator[Row], labels: LabelReader, facts: dict[str, Any]
-    ) -> Iterator[dict[str, Any]]:
-        data, tokenizer = self.config.data, self.needed_tokenizer("The data holds text").hf
+    def _encode_texts(self, rows: Iterator[Row], labels: LabelReader, metadata: dict[str, Any]) -> Iterator[Any]:
+        data, tokenizer = self.config.data, self.require_tokenizer("The data holds text").hf
         columns = {"data.text_column": data.text_column, "data.text_pair_column": data.text_pair_column}
         most = _CHARACTERS_A_TOKEN * self.seq_length
         examples = (
@@ -69,12 +68,12 @@ class Classification(Task):
             for index, (_, label, where) in enumerate(group):
                 if not result["input_ids"][index]:
                     raise UserError(f"{where} has an empty text. Fill it in or remove the row.")
-                facts["empty"] = facts.get("empty", 0) + (not texts[0][index].strip())
-                facts["cut"] += bool(result.encodings[index].overflowing)
+                metadata["empty"] = metadata.get("empty", 0) + (not texts[0][index].strip())
+                metadata[TRUNCATED] += bool(result.encodings[index].overflowing)
                 row = {"tokens": result["input_ids"][index], "label": [label]}
                 if "token_type_ids" in result:
                     row["types"] = result["token_type_ids"][index]
-                    facts["largest_types"] = max(facts.get("largest_types", 0), *row["types"])
+                    metadata["largest_types"] = max(metadata.get("largest_types", 0), *row["types"])
                 yield row
 
     def _choose(self, seen: list[str], declared: list[str] | None, source: Source) -> None:
@@ -84,55 +83,68 @@ class Classification(Task):
         if len(classes) < 2 or count not in (None, len(classes)):
             wanted = f"model.num_labels={count}" if count else "classification needs two or more"
             raise UserError(
-                f"{source.location} has {len(classes)} different labels ({some(classes)}), but {wanted}. "
+                f"{source.location} has {len(classes)} different labels ({short_list(classes)}), but {wanted}. "
                 "Check data.label_column."
             )
         spellings = [name.casefold() for name in classes]
         if alike := [name for name in classes if spellings.count(name.casefold()) > 1]:
-            self.notices.append(f"These labels differ only in letter case, and are separate classes: {some(alike)}.")
+            self.notices.append(f"These labels differ only in case, but are separate classes: {short_list(alike)}.")
         self.use_classes(classes)
         self.by_number = classes == models or bool(declared)
         # `transformers` leaves the names of two unnamed classes out of config.json.
         self.keeps_head = classes == models or (not models and classes == numbered(2))
-        self.notices.append(f"{len(classes)} classes: {some(classes, 12)}.")
+        self.notices.append(f"{len(classes)} classes: {short_list(classes, 12)}.")
 
     def use_classes(self, classes: tuple[str, ...]) -> None:
         self.classes, self.architecture = classes, self.architecture.with_labels(classes)
-        self.sums = 2 + len(classes) * (3 + len(classes) * (len(classes) <= _MOST_IN_CONFUSION_TABLE))
+        self.sum_shapes = dict.fromkeys(("correct", "examples", "predicted"), (len(classes),))
+        if len(classes) <= _MOST_IN_CONFUSION_TABLE:
+            self.sum_shapes["confusion"] = len(classes), len(classes)
+
+    def infer_shapes(self, sources: dict[str, Source], read: Callable[[Source], Any]) -> None:
+        if count := self.config.model.num_labels or len(self.architecture.labels):
+            self.use_classes(numbered(count))
+        elif "train" in sources:
+            read(sources["train"])
+        else:
+            raise UserError("The number of classes is not known without the data. Set model.num_labels.")
+
+    def most_targets(self, sequences: int) -> int:
+        return sequences
 
     def sequences(self, row: Columns, key: tuple[int | str, ...]) -> list[Sequence]:
         labels = np.full(len(row["tokens"]), IGNORE)
         labels[-1 if self.architecture.causal else 0] = row["label"][0]  # the token that has seen the whole text
         return [Sequence(row["tokens"], labels, row["types"] if len(row.get("types", ())) else None)]
 
-    def loss(self, outputs: Tensor, batch: MicroBatch) -> Tensor:
-        loss = functional.cross_entropy(outputs.float(), batch.labels, ignore_index=IGNORE, reduction="sum")
+    def loss(self, outputs: torch.Tensor, batch: MicroBatch) -> Loss:
+        total = torch.nn.functional.cross_entropy(outputs.float(), batch.labels, ignore_index=IGNORE, reduction="sum")
         ids = torch.arange(len(self.classes), device=outputs.device)
         truth = (batch.labels[:, None] == ids).float()
         guess = (outputs.argmax(1)[:, None] == ids) * truth.sum(1, keepdim=True)
-        sums = [loss[None], truth.sum()[None], (truth * guess).sum(0), truth.sum(0), guess.sum(0)]
-        if len(ids) <= _MOST_IN_CONFUSION_TABLE:
-            sums.append((truth.T @ guess).flatten())
-        return torch.cat(sums)
+        sums = {"correct": (truth * guess).sum(0), "examples": truth.sum(0), "predicted": guess.sum(0)}
+        if "confusion" in self.sum_shapes:
+            sums["confusion"] = truth.T @ guess
+        return Loss(total, truth.sum(), sums)
 
-    def _by_class(self, sums: np.ndarray) -> tuple[np.ndarray, ...]:
-        """Hits, examples, guesses and F1."""
-        hits, examples, guesses = sums[2 : 2 + 3 * len(self.classes)].reshape(3, -1)
-        return hits, examples, guesses, 2 * hits / np.maximum(examples + guesses, 1)
+    def compute_metrics(self, loss: Loss) -> dict[str, float]:
+        weighted = (_f1(loss) * loss.sums["examples"]).sum()
+        return {"accuracy": loss.sums["correct"].sum() / loss.count, "f1": weighted / loss.count}
 
-    def metrics(self, sums: np.ndarray) -> dict[str, float]:
-        hits, examples, _, f1 = self._by_class(sums)
-        return {"accuracy": hits.sum() / sums[1], "f1": (f1 * examples).sum() / sums[1]}
-
-    def report(self, sums: np.ndarray) -> str:
-        names = [console.printable(name).replace("\n", " ")[:32] for name in self.classes]
-        scores = [
-            [name, f"{hits / max(guesses, 1):.3f}", f"{hits / max(examples, 1):.3f}", f"{f1:.3f}", f"{examples:.0f}"]
-            for name, hits, examples, guesses, f1 in zip(names, *self._by_class(sums), strict=True)
+    def report(self, loss: Loss) -> str:
+        names, sums = [console.printable(name).replace("\n", " ")[:32] for name in self.classes], loss.sums
+        precision, recall = (sums["correct"] / np.maximum(sums[name], 1) for name in ("predicted", "examples"))
+        rows = [
+            [name, *(f"{score:.3f}" for score in scores), f"{examples:.0f}"]
+            for name, *scores, examples in zip(names, precision, recall, _f1(loss), sums["examples"], strict=True)
         ]
-        text = console.table([["class", "precision", "recall", "F1", "examples"], *scores])
-        if len(names) > _MOST_IN_CONFUSION_TABLE:
+        text = console.table([["class", "precision", "recall", "F1", "examples"], *rows])
+        if "confusion" not in sums:
             return text
-        counts = sums[2 + 3 * len(names) :].reshape(len(names), -1)
-        confusion = [[name, *(f"{count:.0f}" for count in row)] for name, row in zip(names, counts, strict=True)]
-        return f"{text}\n\nConfusion table:\n" + console.table([["true \\ predicted", *names], *confusion])
+        rows = [[name, *(f"{n:.0f}" for n in row)] for name, row in zip(names, sums["confusion"], strict=True)]
+        return f"{text}\n\nConfusion table:\n" + console.table([["true \\ predicted", *names], *rows])
+
+
+def _f1(loss: Loss) -> np.ndarray:
+    """Of each class."""
+    return 2 * loss.sums["correct"] / np.maximum(loss.sums["examples"] + loss.sums["predicted"], 1)

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from loomtrain.data.readers import Row
-from loomtrain.data.store import Columns, Store
-from loomtrain.errors import UserError, some
+from loomtrain.data import Columns, Row
+from loomtrain.data.token_cache import TokenCache
+from loomtrain.errors import UserError, short_list
 
+Classes = tuple[str, ...]
 MOST_CLASSES = 2000
 _WHOLE_NUMBER = re.compile(r"(-?\d+)\.0+")  # as a column of numbers with a gap in it is saved
 
@@ -45,9 +46,7 @@ class LabelReader:
         return whole[1] if (whole := _WHOLE_NUMBER.fullmatch(name)) else name
 
 
-def choose_classes(
-    seen: list[str], declared: list[str] | None, models: tuple[str, ...], count: int | None
-) -> tuple[str, ...]:
+def choose_classes(seen: list[str], declared: list[str] | None, models: Classes, count: int | None) -> Classes:
     """A fine-tuned model keeps its own order; else the data's declared order holds; else the sorted one."""
     fits = all(class_id(name, models) is not None for name in seen) and count in (None, len(models))
     # Numbers fit any head that is large enough, so they must fill it.
@@ -64,7 +63,7 @@ def numbered(count: int) -> tuple[str, ...]:
     return tuple(map(str, range(count)))
 
 
-def class_id(label: str, classes: tuple[str, ...]) -> int | None:
+def class_id(label: str, classes: Classes) -> int | None:
     """By name; or by number, where no class is itself named by a number."""
     if label in classes:
         return classes.index(label)
@@ -75,27 +74,27 @@ def class_id(label: str, classes: tuple[str, ...]) -> int | None:
 
 @dataclass(frozen=True)
 class Labelled:
-    """A store's rows, with its own numbers for the labels turned into the run's class ids."""
+    """A token cache's rows, with its own numbers for the labels turned into the run's class ids."""
 
-    store: Store
+    cache: TokenCache
     ids: np.ndarray
 
     @classmethod
-    def of(cls, store: Store, classes: tuple[str, ...], by_number: bool) -> "Labelled":
+    def of(cls, cache: TokenCache, classes: Classes, by_number: bool) -> "Labelled":
         ids = []
-        for label, where in store.facts["first_seen"]:
+        for label, where in cache.metadata["first_seen"]:
             found = class_id(label, classes) if by_number or label in classes else None
             if found is None:
                 raise UserError(
-                    f"{where} has the label {label!r}, which is not among the classes: {some(classes, 12)}. "
+                    f"{where} has the label {label!r}, which is not among the classes: {short_list(classes, 12)}. "
                     "Correct it, or add that class to the training data."
                 )
             ids.append(found)
-        return cls(store, np.array(ids))
+        return cls(cache, np.array(ids))
 
     def __len__(self) -> int:
-        return len(self.store)
+        return len(self.cache)
 
     def __getitem__(self, index: int) -> Columns:
-        row = self.store[index]
+        row = self.cache[index]
         return row | {"label": self.ids[row["label"]]}

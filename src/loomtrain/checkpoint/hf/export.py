@@ -1,0 +1,80 @@
+"""A checkpoint to a Hugging Face folder, and its LoRA adapter to PEFT's form, in one process."""
+
+from functools import partial
+from pathlib import Path
+
+from torch import Tensor
+
+from loomtrain import models
+from loomtrain.checkpoint.hf.write import SHARD_BYTES, LazyTensor, write_json, write_model, write_safetensors
+from loomtrain.checkpoint.state import WEIGHTS, Checkpoint
+from loomtrain.families.architecture import Architecture
+from loomtrain.families.family import Head
+from loomtrain.models.lora import Lora
+from loomtrain.utils.files import atomic_folder
+
+
+def export(checkpoint: Checkpoint, out: Path, dtype: str | None = None, shard_bytes: int = SHARD_BYTES) -> None:
+    """With any adapter merged in. `dtype` defaults to the one that the run computed in."""
+    lora, adapted = _lora(checkpoint), _model(checkpoint, _lora(checkpoint))
+    read = partial(_read, checkpoint, _stored_names(adapted))
+
+    def merged(name: str) -> Tensor:
+        module, _, leaf = name.rpartition(".")
+        if lora and leaf == "weight" and f"{WEIGHTS}{module}.lora_b" in checkpoint.tensors.index:
+            return read(name).addmm_(read(f"{module}.lora_b"), read(f"{module}.lora_a"), alpha=lora.alpha / lora.rank)
+        return read(name)
+
+    with atomic_folder(out) as folder:
+        write_model(folder, _model(checkpoint, None), merged, dtype or checkpoint.state["model"]["dtype"], shard_bytes)
+        for name, content in checkpoint.tokenizer_files().items():
+            (folder / name).write_bytes(content)
+
+
+def export_adapter(checkpoint: Checkpoint, out: Path) -> None:
+    """If it has one."""
+    if not (lora := _lora(checkpoint)):
+        return
+    model = _model(checkpoint, lora)
+    stored, tensors, targets = _stored_names(model), {}, []
+    read = partial(_read, checkpoint, stored)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        module, _, leaf = model.architecture.hugging_face_names(name)[0].rpartition(".")
+        if leaf == "lora_b":
+            targets.append(module)
+        if f"{name.rpartition('.')[0]}.lora_b" in stored:
+            leaf = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight"}.get(leaf, f"base_layer.{leaf}")
+        if parameter.requires_grad:
+            tensors[f"base_model.model.{module}.{leaf}"] = LazyTensor(parameter.shape, partial(read, name))
+    family, classifies = model.architecture.family, model.head_kind is Head.CLASSIFICATION
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "SEQ_CLS" if classifies else "CAUSAL_LM" if family.causal else None,
+        "base_model_name_or_path": checkpoint.state["trains"].get("model.pretrained"),
+        "r": lora.rank,
+        "lora_alpha": lora.alpha,
+        "lora_dropout": lora.dropout,
+        "bias": lora.bias,
+        "target_modules": targets,
+        "modules_to_save": family.classifier_modules if classifies else None,
+    }
+    with atomic_folder(out) as folder:
+        write_safetensors(folder / "adapter_model.safetensors", tensors, "float32")
+        write_json(folder / "adapter_config.json", settings)
+
+
+def _lora(checkpoint: Checkpoint) -> Lora | None:
+    settings = checkpoint.state["model"].get("lora")
+    return Lora(**settings) if settings else None
+
+
+def _model(checkpoint: Checkpoint, lora: Lora | None) -> models.Model:
+    return models.create(Architecture(checkpoint.state["model"]["config"]), checkpoint.head, lora)
+
+
+def _stored_names(model: models.Model) -> dict[str, str]:
+    return {name: first for first, names in model.aliases().items() for name in names}
+
+
+def _read(checkpoint: Checkpoint, stored: dict[str, str], name: str) -> Tensor:
+    return checkpoint.tensors.full_tensor(WEIGHTS + stored[name])

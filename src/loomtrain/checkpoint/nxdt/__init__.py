@@ -1,0 +1,1 @@
+"""NxDT's checkpoints, converted for import."""

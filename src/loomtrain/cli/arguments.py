@@ -1,0 +1,37 @@
+"""`[CONFIG] [overrides]`, as most commands take them."""
+
+import os
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Iterable
+
+from loomtrain.config import Config
+from loomtrain.config.compose import CONF, exists
+from loomtrain.config.load import DEFAULT, load_checked
+
+
+def add_config(parser: ArgumentParser) -> None:
+    text = f"a recipe's name or a YAML file (default: $CONF_FILE, or else {DEFAULT}), followed by overrides"
+    parser.add_argument("words", nargs="*", metavar="[CONFIG] key=value", help=text)
+    parser.epilog = examples()
+
+
+def examples() -> str:
+    """For `--help`. A recipe's first line says what it does."""
+    recipes = [
+        f"  {path.stem:22}{path.read_text().splitlines()[0].lstrip('# ')}" for path in sorted(CONF.glob("*.yaml"))
+    ]
+    example = "loomtrain train smollm2_135m data.train_dir=my.txt data.val_dir=null trainer.max_steps=100"
+    return "\n".join(["example:", f"  {example}", "", "recipes:", *recipes])
+
+
+def config_from(arguments: Namespace, check: Callable[[Config], Iterable[str]]) -> Config:
+    return load_checked(*name_and_overrides(arguments), check)
+
+
+def name_and_overrides(arguments: Namespace) -> tuple[str, list[str]]:
+    name, overrides = os.environ.get("CONF_FILE") or DEFAULT, list(arguments.words)
+    if overrides and (exists(overrides[0]) or not ("=" in overrides[0] or overrides[0].startswith("~"))):
+        name = overrides.pop(0)
+    if steps := os.environ.get("TRAIN_ITERS"):
+        overrides.insert(0, f"trainer.max_steps={steps}")
+    return name, overrides

@@ -1,0 +1,100 @@
+import math
+import os
+import sys
+from argparse import Namespace
+from typing import TYPE_CHECKING
+
+from loomtrain.cli.arguments import add_config, config_from
+from loomtrain.config import Config
+from loomtrain.config.derive import layout_of, planned_ranks
+from loomtrain.config.validate import data_problems, problems_of
+from loomtrain.devices.base import Device
+from loomtrain.errors import RunError, UserError, refuse
+from loomtrain.launch import launcher_for, problems_here, set_up
+from loomtrain.launch.environment import RankEnv, detect_launcher, is_first
+from loomtrain.utils import console
+
+if TYPE_CHECKING:
+    from loomtrain.preflight.precompile import Compiled, CompileUnit, Target
+
+HELP = "Compile the graphs of all ranks ahead of training. COMPILE=1 ./train.sh runs this."
+
+_MOST_WORKERS = 8  # about as many as a run has compile units
+
+add_arguments = add_config
+
+
+def main(arguments: Namespace) -> int:
+    config = config_from(arguments, _problems)
+    device, launched = set_up(config, compile_only=True), detect_launcher()
+    if device.portable:
+        return _by_warmup(config, device, arguments.words)
+    if not is_first():
+        return 0  # one process does it for all
+    from loomtrain.launch.supervisor import Supervisor
+    from loomtrain.preflight import precompile
+    from loomtrain.preflight.fake_run import task_of
+
+    ranks, local_ranks = planned_ranks(config, device.count())
+    if isinstance(launched, RankEnv):
+        ranks, local_ranks = launched.ranks, launched.local_ranks
+    elif launched.count > 1:
+        ranks = launched.count * local_ranks
+    refuse(list(problems_of(config, ranks)))
+    layout = layout_of(config, ranks)
+    console.say(f"Compiling for {device.name}: {layout}, {ranks:,} ranks. {device.compile_note}")
+    if device.name == "cpu" and ranks > local_ranks:
+        console.say(
+            "Warning: this config spans several nodes, and these graphs are for the CPU. "
+            "If the nodes have accelerators, compile on a machine that has one of them."
+        )
+
+    with Supervisor(math.inf, config.trainer.shutdown_timeout) as supervisor, console.progress_bar(False) as bar:
+        target = precompile.Target(config, supervisor.call(task_of, config), layout, device, local_ranks)
+        ranks_of, cache = supervisor.call(precompile.survey, target)
+        task, units, results = bar.add_task("compiling", total=len(ranks_of), note=""), list(ranks_of), {}
+        calls = [(precompile.compile_unit, target, unit, pp_ranks[0]) for unit, pp_ranks in ranks_of.items()]
+        for index, result in supervisor.pool(calls, min(os.cpu_count() or 1, _MOST_WORKERS), "Compiling"):
+            results[units[index]] = result
+            bar.update(task, advance=1, note=f"{len(results)}/{len(ranks_of)}", refresh=True)
+            console.say(f"{len(results)}/{len(ranks_of)} {units[index]}", on_screen=not console.has_terminal())
+    try:
+        cache.mark_filled_ahead(config.name)
+    except OSError as error:
+        raise RunError(f"The compile cache {cache.root} cannot be written: {error}") from error
+    console.say(_table(target, ranks_of, results))
+    made, cached = (sum(getattr(result, name) for result in results.values()) for name in ("made", "cached"))
+    console.say(f"{made} graphs compiled, {cached} already cached: {cache.size() / 1e6:.1f} MB in {cache.root}")
+    return 0
+
+
+def _by_warmup(config: Config, device: Device, words: list[str]) -> int:
+    refuse([*problems_here(config), *data_problems(config)])
+    if command := device.warmup_wrapper():
+        if isinstance(detect_launcher(), RankEnv):
+            raise UserError(f"Each rank cannot run {command[0]}. Put it before the launcher, or start one task a node.")
+        os.execv(command[0], [*command, sys.executable, "-m", "loomtrain", "compile", *words])
+    from loomtrain.preflight.warmup import compile_warmup
+
+    console.speak_if(is_first())
+    console.say(f"Compiling for {device.name}. {device.compile_note}")
+    graphs = launcher_for(config, device)(compile_warmup)
+    console.say(f"{graphs} graphs were compiled or found in the cache, over all ranks. Nothing was trained or saved.")
+    return 0
+
+
+def _problems(config: Config) -> list[str]:
+    disabled = ["compile.enabled=false leaves nothing to compile. Set it true."] * (not config.compile.enabled)
+    return [*disabled, *problems_of(config, None)]
+
+
+def _table(target: "Target", ranks_of: "dict[CompileUnit, list[int]]", results: "dict[CompileUnit, Compiled]") -> str:
+    rows = [["graphs of a block", "ranks", "compiled", "cached", "seconds"]]
+    stage = target.layout.dp * target.layout.tp
+    for unit, pp_ranks in ranks_of.items():
+        starts = [pp_rank for pp_rank in pp_ranks if pp_rank - 1 not in pp_ranks]
+        ends = [pp_rank for pp_rank in pp_ranks if pp_rank + 1 not in pp_ranks]
+        ranks = ", ".join(f"{start * stage}-{(end + 1) * stage - 1}" for start, end in zip(starts, ends, strict=True))
+        result = results[unit]
+        rows.append([str(unit), ranks, str(result.made), str(result.cached), f"{result.seconds:.1f}"])
+    return console.table(rows)

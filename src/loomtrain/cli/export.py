@@ -1,0 +1,71 @@
+import shutil
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from loomtrain.config import load_config
+from loomtrain.errors import RunError, UserError
+from loomtrain.families.architecture import Architecture
+from loomtrain.utils import console
+from loomtrain.utils.files import atomic_folder
+from loomtrain.utils.hub import read_json
+
+HELP = "Convert a checkpoint into a Hugging Face folder, in one process."
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("source", help="a loomtrain or NxDT checkpoint, or a run directory for its latest checkpoint")
+    parser.add_argument("out", type=Path, help="a folder that is new or empty")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: the precision of the run")
+    parser.add_argument("--config", help="for an NxDT checkpoint: the model's config.json, or the run's YAML file")
+
+
+def main(arguments: Namespace) -> int:
+    out = require_new(arguments.out)
+    from loomtrain.checkpoint.nxdt.resume import is_nxdt
+
+    source = arguments.source if "://" in arguments.source else str(Path(arguments.source).resolve())
+    try:
+        exported = _nxdt(Path(source), out, arguments) if is_nxdt(source) else _ours(source, out, arguments)
+    except OSError as error:
+        raise RunError(f"The export failed: {error}") from error
+    console.say(f"Exported {exported} to {out}")
+    return 0
+
+
+def _ours(source: str, out: Path, arguments: Namespace) -> object:
+    from loomtrain.checkpoint.hf.export import export, export_adapter
+    from loomtrain.checkpoint.manager import open_checkpoint
+    from loomtrain.collectives.group import Group
+
+    checkpoint = open_checkpoint(source, Group([0], 0))
+    export(checkpoint, out, arguments.dtype)
+    export_adapter(checkpoint, out / "adapter")
+    return checkpoint.folder
+
+
+def _nxdt(source: Path, out: Path, arguments: Namespace) -> object:
+    from loomtrain.checkpoint.nxdt.convert import convert
+    from loomtrain.checkpoint.nxdt.reader import NxdtFiles
+    from loomtrain.engine.inputs import new_task
+
+    described = Path(arguments.config or source / "config.json")
+    if not described.is_file():
+        raise UserError(f"{source} does not describe its model. Add --config with a config.json or the run's YAML.")
+    if described.suffix == ".json":
+        architecture, tokenizer = Architecture(read_json(described)), None
+    else:
+        task = new_task(load_config(described))
+        architecture, tokenizer = task.architecture, task.tokenizer
+    with atomic_folder(out) as folder:
+        written = convert(NxdtFiles(source), architecture, folder, arguments.dtype or "float32")
+        for path in tokenizer.files if tokenizer else ():
+            shutil.copyfile(path, folder / path.name)
+    if written.kv_heads != architecture.kv_heads:
+        console.say(f"The copies of its key/value heads differ, so all {written.kv_heads} are kept as heads.")
+    return source
+
+
+def require_new(out: Path) -> Path:
+    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+        raise UserError(f"{out} exists and is not empty. Name a new folder.")
+    return out.resolve()

@@ -1,0 +1,113 @@
+"""`train -m`: each combination of the overrides' values in turn, and a table that compares them."""
+
+import re
+import signal
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from itertools import islice, product
+from math import prod
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+
+from loomtrain.config import Config
+from loomtrain.config.fingerprint import fingerprint
+from loomtrain.config.load import load_checked
+from loomtrain.config.registry import validation_metrics
+from loomtrain.engine.run_dir import experiment_dir
+from loomtrain.errors import FAILED, INTERRUPTED, Interrupted, RunError, UserError
+from loomtrain.launch.environment import RankEnv, detect_launcher
+from loomtrain.launch.process import SubprocessCall
+from loomtrain.utils import console
+from loomtrain.utils.files import digest
+from loomtrain.utils.signals import SIGNALS, handlers_restored
+
+_MOST_RUNS = 1000
+_TITLES = {"global_step": "step", "reduced_train_loss": "loss"}
+
+
+def sweep(
+    name: str, overrides: list[str], check: Callable[[Config], Iterable[str]], train: Callable[[Config], Any]
+) -> int:
+    if isinstance(launched := detect_launcher(), RankEnv) or launched.count > 1:
+        raise UserError(f"A sweep needs one process, but {launched.launcher} started several. Submit a job per value.")
+    choices = [_choices(override) for override in overrides]
+    if prod(map(len, choices)) > _MOST_RUNS:
+        raise UserError(f"This sweep has more than {_MOST_RUNS:,} combinations. Split it.")
+    runs: dict[str, Config | UserError] = {}
+    for words in product(*choices):
+        title = " ".join(word for word, among in zip(words, choices, strict=True) if len(among) > 1) or name
+        try:
+            runs[title] = _in_own_directory(load_checked(name, words, check), title)
+        except UserError as error:
+            runs[title] = error
+    if all(isinstance(run, UserError) for run in runs.values()):
+        raise UserError(str(next(iter(runs.values()))))
+
+    summaries: dict[str, dict[str, Any]] = {}
+    for number, (title, run) in enumerate(runs.items(), 1):
+        console.say(f"\nRun {number} of {len(runs)}: {title}")
+        summaries[title], signalled = _run_one(run, train)
+        if signalled:
+            break
+    metrics = {name: None for run in runs.values() if isinstance(run, Config) for name in validation_metrics(run)}
+    console.say(f"\n{_table(summaries, [*_TITLES, *metrics])}")
+    statuses = {summary["status"] for summary in summaries.values()}
+    return INTERRUPTED if signalled or "interrupted" in statuses else FAILED if "failed" in statuses else 0
+
+
+def _choices(override: str) -> list[str]:
+    key, _, text = override.partition("=")
+    try:
+        parsed = OverridesParser.create().parse_override(f"key={text}")
+    except HydraException:
+        return [override]  # a path or a template, which is taken as typed
+    if not parsed.is_sweep_override():
+        return [override]
+    if not (parsed.is_choice_sweep() or parsed.is_range_sweep()):
+        raise UserError(f"{override} cannot be swept. List the values with commas, or write range(START,STOP).")
+    return [f"{key}={value}" for value in islice(parsed.sweep_string_iterator(), _MOST_RUNS + 1)]
+
+
+def _in_own_directory(config: Config, title: str) -> Config:
+    """The fingerprint alone would not do: it is the same for another layout or length."""
+    manager = config.exp_manager
+    readable = re.sub(r"[^\w.]+", "-", re.sub(r"[\w.]+\.(?=\w+=)", "", title))[:64].strip("-.")
+    folder = f"{readable}-{digest([title, fingerprint(config)])[:8]}"
+    root = Path(manager.explicit_log_dir or experiment_dir(config))
+    checkpoints = manager.checkpoint_dir and f"{manager.checkpoint_dir.rstrip('/')}/{folder}"
+    manager = replace(manager, explicit_log_dir=str(root.absolute() / folder), checkpoint_dir=checkpoints)
+    return replace(config, exp_manager=manager)
+
+
+def _run_one(run: Config | UserError, train: Callable[[Config], Any]) -> tuple[dict[str, Any], bool]:
+    """The run's summary, and whether the sweep was asked to stop."""
+    if isinstance(run, UserError):
+        console.say(str(run))
+        return {"status": "failed"}, False
+    call, signals = SubprocessCall(train, run), []
+
+    def forward_signal(number: int, _: object) -> None:
+        signals.append(number)
+        call.process.terminate()
+
+    with handlers_restored():
+        for number in SIGNALS:
+            signal.signal(number, forward_signal)
+        try:
+            summary = call.result()
+        except (UserError, RunError, Interrupted) as error:
+            console.say(str(error))
+            summary = {"status": "interrupted" if signals else "failed"}
+    return summary | {"directory": Path(run.exp_manager.explicit_log_dir or "").name}, bool(signals)
+
+
+def _table(summaries: dict[str, dict[str, Any]], compared: list[str]) -> str:
+    def shown(value: Any) -> str:
+        return "-" if value is None else f"{value:.4f}" if isinstance(value, float) else str(value)
+
+    keys = ["status", *(key for key in compared if any(key in each for each in summaries.values())), "directory"]
+    rows = [[title, *(shown(summary.get(key)) for key in keys)] for title, summary in summaries.items()]
+    return console.table([["run", *(_TITLES.get(key, key) for key in keys)], *rows])

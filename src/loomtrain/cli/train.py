@@ -1,0 +1,52 @@
+from argparse import ArgumentParser, Namespace
+from contextlib import suppress
+from typing import Any
+
+from loomtrain.cli.arguments import add_config, config_from, name_and_overrides
+from loomtrain.cli.sweep import sweep
+from loomtrain.config import Config
+from loomtrain.config.load import to_yaml
+from loomtrain.config.validate import data_problems, problems_of
+from loomtrain.engine.run_dir import RunDirectory
+from loomtrain.errors import INTERRUPTED, UserError
+from loomtrain.launch import launcher_for, problems_here
+from loomtrain.launch.environment import RankEnv, detect_launcher
+from loomtrain.utils import console
+from loomtrain.utils.gc import gc_paused
+
+HELP = "Train a model, or resume its run."
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_config(parser)
+    parser.add_argument("--cfg", choices=["job"], help="print the resolved config and exit")
+    parser.add_argument("-m", "--multirun", action="store_true", help="sweep: run each combination of key=a,b")
+
+
+def main(arguments: Namespace) -> int:
+    if arguments.cfg:
+        print(to_yaml(config_from(arguments, lambda config: problems_of(config, None))), end="")
+        return 0
+    if arguments.multirun:
+        return sweep(*name_and_overrides(arguments), problems, train)
+    return 0 if train(config_from(arguments, problems))["status"] == "finished" else INTERRUPTED
+
+
+def problems(config: Config) -> list[str]:
+    return [*problems_here(config), *data_problems(config)]
+
+
+def train(config: Config) -> dict[str, Any]:
+    console.quiet_libraries()
+    with gc_paused():
+        launch = launcher_for(config)
+        from loomtrain.lightning.fit import fit
+
+    try:
+        return launch(fit, restarts=config.trainer.max_restarts)
+    except UserError:
+        raise
+    except Exception as error:
+        with suppress(OSError):  # such as the full disk that ended the run
+            RunDirectory(config).record_failure(error, ranks_are_gone=not isinstance(detect_launcher(), RankEnv))
+        raise

@@ -1,0 +1,32 @@
+import tempfile
+from argparse import ArgumentParser, Namespace
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from loomtrain.cli import train
+from loomtrain.cli.arguments import add_config, config_from
+from loomtrain.config.schema import Precision
+from loomtrain.errors import FAILED, UserError
+from loomtrain.launch import launcher_for
+
+HELP = "Run a few steps in the configured layout and on one device, and compare the loss and every gradient."
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_config(parser)
+    parser.add_argument("--steps", type=int, default=2, help="default: 2")
+
+
+def main(arguments: Namespace) -> int:
+    if arguments.steps < 1:
+        raise UserError(f"--steps={arguments.steps} compares nothing. Give 1 or more.")
+    config = config_from(arguments, train.problems)
+    # Dropout differs by layout on purpose, and bf16's rounding would hide a real fault.
+    config = replace(config, model=replace(config.model, dropout=0.0), precision=Precision("fp32"))
+    launch = launcher_for(config)
+    from loomtrain.preflight.verify import verify
+
+    # In the working directory, since every node must see it.
+    with tempfile.TemporaryDirectory(prefix=".loomtrain-verify-", dir=Path.cwd()) as folder:
+        return 0 if launch(partial(verify, folder=folder, steps=arguments.steps)) else FAILED

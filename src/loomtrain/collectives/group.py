@@ -1,0 +1,49 @@
+"""A group of ranks, with the collectives that are the same on every device."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Group:
+    ranks: list[int]  # global
+    rank: int  # of this process, within the group
+    handle: Any = None  # torch's process group; None is the default one
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+    def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
+        """In place."""
+        if self.size > 1:
+            dist.all_reduce(tensor, op, group=self.handle)
+        return tensor
+
+    # The rest send Python objects, and need a gloo group.
+
+    def all_gather_object(self, value: T) -> list[T]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.handle)
+        return values
+
+    def gather_object(self, value: T) -> list[T]:
+        """Only the first rank gets the others' values."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.gather_object(value, values if self.rank == 0 else None, self.ranks[0], group=self.handle)
+        return values
+
+    def broadcast_object(self, compute: Callable[[], T]) -> T:
+        """Only the first rank calls `compute`."""
+        value: list[Any] = [compute() if self.rank == 0 else None]
+        if self.size > 1:
+            dist.broadcast_object_list(value, self.ranks[0], group=self.handle)
+        return value[0]

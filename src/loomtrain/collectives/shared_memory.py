@@ -1,0 +1,111 @@
+"""Collectives through shared memory, for CPU ranks on one host.
+
+Gloo's go through sockets and threads of its own, which wait milliseconds for a core while every core trains.
+"""
+
+import os
+import select
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loomtrain.collectives.backends import Collectives
+from loomtrain.collectives.group import Group
+
+_SLOT = 1 << 20  # bytes
+
+
+class SharedMemoryCollectives(Collectives):
+    """Each rank writes to its slot, all wait at a barrier, and each reads the others'.
+
+    Two sets of slots take turns, so a rank that runs ahead writes none that another still reads.
+    """
+
+    def __init__(self, group: Group, timeout: float) -> None:
+        super().__init__(group)
+        self.rank, self.size, self.timeout = group.rank, group.size, timeout
+        self.turn = 0
+
+    def connect(self) -> bool:
+        """All of the group must call it. False if they share no memory, as in separate containers."""
+        folder = None
+        with suppress(OSError):
+            folder = Path(tempfile.mkdtemp(prefix="loomtrain-", dir="/dev/shm")) if self.rank == 0 else None
+        try:
+            if not (shared := self.group.broadcast_object(lambda: folder)):
+                return False
+            for stage in (self._listen, self._open_pipes):
+                done = False
+                with suppress(OSError):
+                    stage(shared)
+                    done = True
+                if not all(self.group.all_gather_object(done)):
+                    return False
+            return True
+        finally:
+            if folder:
+                shutil.rmtree(folder)  # what is open lives on, and nothing is left if a rank is killed
+
+    def _listen(self, folder: Path) -> None:
+        size = 2 * self.size * _SLOT
+        with (folder / "slots").open("ab") as file:
+            os.posix_fallocate(file.fileno(), 0, size)  # or a full /dev/shm would show only as a SIGBUS
+        self.slots = torch.from_file(str(folder / "slots"), True, size, dtype=torch.uint8).view(2, self.size, _SLOT)
+        os.mkfifo(folder / str(self.rank))
+        self.pipe = os.open(folder / str(self.rank), os.O_RDONLY | os.O_NONBLOCK)
+        self.arrivals = select.poll()
+        self.arrivals.register(self.pipe)
+
+    def _open_pipes(self, folder: Path) -> None:
+        self.others = [os.open(folder / str(other), os.O_WRONLY) for other in range(self.size) if other != self.rank]
+
+    def all_gather(self, parts: Tensor) -> None:
+        rows = parts.view(self.size, -1)
+        for part, slots in self._turns(rows, 1):
+            slots[self.rank] = rows[self.rank, part]
+            self._barrier()
+            for other in range(self.size):
+                if other != self.rank:
+                    rows[other, part] = slots[other, 0]
+
+    def start_reduce_scatter(self, parts: Tensor) -> Callable[[], Any]:
+        return partial(self._sum_into, parts[self.rank], parts)  # no core is free to overlap it
+
+    def reduce_scatter(self, parts: Tensor) -> Tensor:
+        return self._sum_into(torch.empty_like(parts[0]), parts)
+
+    def _sum_into(self, mine: Tensor, parts: Tensor) -> Tensor:
+        rows = parts.view(self.size, -1)
+        for part, slots in self._turns(rows, self.size):
+            slots[self.rank] = rows[:, part]
+            self._barrier()
+            torch.sum(slots[:, self.rank], 0, out=mine.view(-1)[part])
+        return mine
+
+    def _turns(self, rows: Tensor, rows_in_slot: int) -> Iterator[tuple[slice, Tensor]]:
+        """Runs of columns, each with slots of (ranks, rows, columns)."""
+        most = _SLOT // rows.element_size() // rows_in_slot
+        for first in range(0, rows.shape[1], most):
+            count, self.turn = min(most, rows.shape[1] - first), 1 - self.turn
+            slots = self.slots[self.turn].view(rows.dtype)[:, : rows_in_slot * count]
+            yield slice(first, first + count), slots.unflatten(1, (rows_in_slot, count))
+
+    def _barrier(self) -> None:
+        """Each sends every other a byte. One for the next barrier may count here: its sender has heard from all."""
+        for other in self.others:
+            with suppress(BrokenPipeError):  # its byte will be missed below
+                os.write(other, b".")
+        awaited = self.size - 1
+        while awaited:
+            if not self.arrivals.poll(min(self.timeout * 1000, 2**31 - 1)):
+                raise RuntimeError(f"Timed out after {self.timeout:g} seconds of waiting for a rank on this host.")
+            if not (heard := os.read(self.pipe, awaited)):
+                raise RuntimeError("Connection closed by the other ranks on this host.")
+            awaited -= len(heard)

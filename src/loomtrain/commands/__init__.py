@@ -1,1 +1,0 @@
-"""One small module a command. Each has `HELP`, `add_arguments` and `main`, and imports torch only once it must."""

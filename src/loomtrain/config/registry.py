@@ -1,0 +1,53 @@
+"""The tasks and devices that a config can name. Their files are imported on demand, and do not import torch."""
+
+from __future__ import annotations
+
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from loomtrain.config.schema import Config
+    from loomtrain.devices.base import Device
+    from loomtrain.tasks.base import Metric, Task
+
+TASKS = {
+    "causal_lm": "loomtrain.tasks.causal_lm:CausalLM",
+    "masked_lm": "loomtrain.tasks.masked_lm:MaskedLM",
+    "classification": "loomtrain.tasks.classification:Classification",
+}
+ALIGNMENT_TASKS = {  # chosen by a section of model_alignment_strategy
+    "sft": "loomtrain.tasks.sft:Sft",
+    "dpo": "loomtrain.tasks.preference:Dpo",
+    "orpo": "loomtrain.tasks.preference:Orpo",
+}
+DEVICES = {
+    "cpu": "loomtrain.devices.cpu:Cpu",
+    "cuda": "loomtrain.devices.cuda:Cuda",
+    "neuron": "loomtrain.devices.neuron:Neuron",
+    "hpu": "loomtrain.devices.hpu:Hpu",
+    "tpu": "loomtrain.devices.tpu:Tpu",
+    "xla": "loomtrain.devices.xla:Xla",
+}
+
+
+def task_class(config: Config) -> type[Task]:
+    for name, target in ALIGNMENT_TASKS.items():
+        if getattr(config.model_alignment_strategy, name):
+            return resolve_name(target)
+    if config.data.data_prefix and config.task == "causal_lm":
+        return resolve_name("loomtrain.tasks.megatron_lm:MegatronLM")
+    return resolve_name(TASKS[config.task])
+
+
+def validation_metrics(config: Config) -> dict[str, Metric]:
+    """By their names in metrics.jsonl."""
+    return {f"val_{name}": metric for name, metric in task_class(config).metrics.items()}
+
+
+def device_class(name: str) -> type[Device]:
+    return resolve_name(DEVICES[name])
+
+
+def resolve_accelerator(asked: str) -> str:
+    """The device that `trainer.accelerator` means. It stays `auto` where only torch can tell: CUDA or the CPU."""
+    return next((name for name in DEVICES if asked == "auto" and device_class(name).is_present()), asked)

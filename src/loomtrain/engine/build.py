@@ -1,0 +1,72 @@
+"""Build one rank's part of a run from a config. Every command goes through here."""
+
+from dataclasses import replace
+
+import torch
+
+from loomtrain import models
+from loomtrain.compilation.blocks import Compiler, cache_for, wrap_block_halves
+from loomtrain.config import Config
+from loomtrain.config.derive import micro_batch_size_of, stages_of
+from loomtrain.data.batch import BatchShape, StaticShape
+from loomtrain.data.sampler import Sampler
+from loomtrain.engine.inputs import Inputs, lora_of
+from loomtrain.engine.run import Run
+from loomtrain.engine.step import TrainStep
+from loomtrain.families.family import Head
+from loomtrain.models.linear import NO_TP
+from loomtrain.optim.optimizers import create_optimizer
+from loomtrain.parallel.data_parallel import Buckets
+from loomtrain.parallel.mesh import Mesh
+from loomtrain.parallel.sharding import shard_model
+from loomtrain.parallel.tensor_parallel import CustomOpSequenceParallel, FunctionalSequenceParallel
+from loomtrain.tasks.base import Task
+from loomtrain.utils import torch_private
+
+
+def build(config: Config, inputs: Inputs, mesh: Mesh) -> Run:
+    """The weights are still to be loaded: from a checkpoint, or through `Run.read_initial_weights`."""
+    task, layout, device, settings = inputs.task, mesh.layout, mesh.device, config.model
+    mixed = device.supports_bf16 if config.precision.type == "auto" else config.precision.type != "fp32"
+    dtype = torch.bfloat16 if mixed else torch.float32
+
+    kind = FunctionalSequenceParallel if device.portable else CustomOpSequenceParallel
+    tp = kind(mesh, config.precision.parallel_layers_reduce_dtype == "fp32") if layout.tp > 1 else NO_TP
+    model = models.create(task.architecture, task.head, lora_of(task), tp=tp, kernels=device.kernels)
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    if settings.activations_checkpoint_granularity == "full":
+        model.apply_activation_checkpointing(("block",))
+    elif settings.activations_checkpoint_granularity == "selective":
+        model.apply_activation_checkpointing(settings.activations_checkpoint_recompute or ("CoreAttention",))
+
+    def decays(name: str) -> bool:
+        return not name.endswith("bias") and (settings.do_layer_norm_weight_decay or not name.endswith("norm.weight"))
+
+    stages = stages_of(config, task.architecture, layout)
+    shards = shard_model(model, mesh, stages[mesh.pp.rank :: layout.pp])
+    buckets = Buckets(shards, decays, mesh, dtype, config.distributed_strategy.zero1)
+    optimizer = create_optimizer(settings.optim, buckets.trainable, device.portable)
+
+    size = micro_batch_size_of(config, task.architecture, layout)
+    shape = _batch_shape(task, size * task.sequences_in_example, layout.tp, device.portable)
+    torch_private.recompute_elementwise(device.kernels.recompute_elementwise)
+    if config.compile.enabled and device.compile_backend:
+        wrap_block_halves(model, shape, Compiler(config, cache_for(config, model, shape, mesh, dtype), mesh))
+
+    clip = config.trainer.gradient_clip_val
+    step = TrainStep(model, task, mesh, stages, buckets, optimizer, dtype, config.seed, clip)
+    seed = config.seed if config.data.shuffle else None
+    sampler = Sampler(len(inputs.train or [0]), config.data.global_batch_size, seed)
+    return Run(config, inputs, mesh, step, shape, size, sampler, parameters)
+
+
+def _batch_shape(task: Task, sequences: int, tp: int, is_static: bool) -> BatchShape:
+    shape = BatchShape(task.seq_length, sequences * task.seq_length, tp, task.full_length, task.sparse_labels)
+    if not is_static:
+        return shape
+    length, targets = shape.padded(task.seq_length), shape.padded(task.most_targets(sequences))
+    # Padding follows the real tokens of its row, so a causal model needs no mask for it.
+    sees_padding = not task.architecture.causal and not (task.full_length and length == task.seq_length)
+    static = StaticShape(sequences, length, targets, task.packs, task.packs or sees_padding)
+    sparse = task.head is Head.CLASSIFICATION or (task.sparse_labels and targets < shape.max_tokens)
+    return replace(shape, max_tokens=sequences * length, fixed=True, sparse_labels=sparse, static=static)

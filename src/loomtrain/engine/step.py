@@ -1,0 +1,138 @@
+"""One optimizer update, and one validation batch, for any model, task and layout."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loomtrain.data import MicroBatch
+from loomtrain.models.base import Model
+from loomtrain.optim.capturable import CapturableOptimizer
+from loomtrain.parallel.data_parallel import Buckets
+from loomtrain.parallel.mesh import Mesh
+from loomtrain.parallel.pipeline_parallel import run_pipeline
+from loomtrain.tasks.base import Task
+from loomtrain.utils.rng import derive_seed
+
+
+class StepResult:
+    """Of a global batch. It is the same on every rank, so all ranks take the same decisions.
+
+    It stays on the device until a value is asked for, so that a portable device can finish the whole step first.
+    """
+
+    def __init__(self, values: Tensor) -> None:
+        self.values = values
+
+    @cached_property
+    def _on_host(self) -> list[float]:
+        return self.values.cpu().tolist()
+
+    loss = property(lambda self: self._on_host[0])
+    gradient_norm = property(lambda self: self._on_host[1])
+    tokens = property(lambda self: round(self._on_host[2]))
+    stop = property(lambda self: self._on_host[3] > 0)  # some rank was asked to
+    sums = property(lambda self: self._on_host[4:])  # for `Task.unflatten`, if the task has metrics in training
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.loss) and math.isfinite(self.gradient_norm)
+
+
+@dataclass
+class TrainStep:
+    model: Model
+    task: Task
+    mesh: Mesh
+    stages: list[range]
+    buckets: Buckets
+    optimizer: torch.optim.Optimizer
+    dtype: torch.dtype
+    seed: int
+    clip: float | None
+
+    def forward_backward(self, batches: list[MicroBatch], step: int, stop: Callable[[], bool] = bool) -> StepResult:
+        """Leave in the buckets the clipped gradient of the global batch's mean loss."""
+        self.buckets.start_step(len(batches))
+        with torch.enable_grad():
+            sums = self._run_micro_batches(batches, step)
+        self.buckets.finish_grad_sync()
+
+        # One all-reduce carries all of the step's scalars.
+        tokens = sum(batch.real_tokens for batch in batches) * self.reports_loss
+        squares = sum(bucket.squared_norm(bucket.gradients[bucket.owned]) for bucket in self.buckets.trainable)
+        from_host = torch.tensor([tokens, stop()], dtype=sums.dtype).to(sums.device)
+        sums = sums if self.task.metrics_in_training else sums[:2]
+        reduced = self.mesh.world.all_reduce(torch.cat([sums.new_zeros(1) + squares, from_host, sums]))
+        squared_norm, total, count = reduced[0], reduced[3], reduced[4].clamp(min=1)
+
+        # The loss was summed, so dividing once here gives each target the same weight however the batch was split.
+        norm = squared_norm.sqrt() / count
+        # A NaN must not get into the scale: it would stay in the buckets' padding, which no later step overwrites.
+        scale = ((self.clip / (norm + 1e-6)).clamp(max=1).nan_to_num() if self.clip else 1) / count
+        for bucket in self.buckets.trainable:
+            bucket.gradients[bucket.owned].mul_(scale)
+        result = StepResult(torch.cat([torch.stack([total / count, norm]), reduced[1:]]))
+        self.mesh.device.mark_step()
+        return result
+
+    def optimizer_step(self, result: StepResult, step: Callable[[], Any] | None = None) -> None:
+        """After a non-finite result the optimizer changes nothing. `step` is called in place of its own."""
+        if capturable := isinstance(self.optimizer, CapturableOptimizer):
+            self.optimizer.finite = result.values[:2].isfinite().all()
+        for bucket in self.buckets.trainable:
+            bucket.master.grad = bucket.gradients[bucket.owned] if capturable or result.finite else None
+        (step or self.optimizer.step)()
+        for bucket in self.buckets.trainable:
+            bucket.all_gather_params()
+        self.mesh.device.mark_step()
+
+    def evaluate(self, batches: list[MicroBatch], stop: Callable[[], bool] = bool) -> tuple[list[float], bool]:
+        """The flattened loss of the global batch, and whether some rank was asked to stop."""
+        with torch.no_grad():
+            sums = self._run_micro_batches(batches, None)
+        *totals, stopping = self._all_reduce(torch.cat([sums, torch.tensor([float(stop())]).to(sums.device)]))
+        return totals, stopping > 0
+
+    def parameter_norm(self) -> float:
+        squares = torch.stack([bucket.squared_norm(bucket.master) for bucket in self.buckets.all]).sum(0, keepdim=True)
+        return math.sqrt(abs(self._all_reduce(squares)[0]))  # a compile-only run computes arbitrary numbers
+
+    def empty_activations(self, batch: MicroBatch) -> Tensor:
+        """A buffer for what passes from one block to the next."""
+        tokens, width = len(batch.tokens) // self.mesh.tp.size, self.model.architecture.hidden_size
+        return torch.empty(tokens, width, dtype=self.dtype, device=self.mesh.device.torch_device)
+
+    @property
+    def reports_loss(self) -> bool:
+        """Of the ranks that work on the same examples, only one adds them to the totals."""
+        return self.mesh.tp.rank == 0 and self.mesh.pp.rank == self.mesh.layout.pp - 1
+
+    def _all_reduce(self, values: Tensor) -> list[float]:
+        self.mesh.world.all_reduce(values)
+        self.mesh.device.mark_step()
+        return values.cpu().tolist()
+
+    def _run_micro_batches(self, batches: list[MicroBatch], step: int | None) -> Tensor:
+        device = self.mesh.device
+        sums = torch.zeros(self.task.flat_size, device=device.torch_device)
+        if self.model.training != (step is not None):
+            self.model.train(step is not None)
+
+        def forward(stage: int, index: int, x: Tensor | None) -> Tensor:
+            if step is not None:
+                device.seed(derive_seed(self.seed, "dropout", step, index, stage, self.mesh.rank))
+            output = self.model(self.stages[stage], x, batches[index])
+            if stage < len(self.stages) - 1:
+                return output
+            loss = self.task.loss(output, batches[index])
+            if self.reports_loss:
+                sums.add_(self.task.flatten(loss))
+            return loss.total
+
+        run_pipeline(self.mesh, len(batches), forward, lambda index: self.empty_activations(batches[index]))
+        return sums

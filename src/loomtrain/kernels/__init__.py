@@ -1,0 +1,27 @@
+"""The operations for which a device may have a faster implementation than torch's default."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor
+
+from loomtrain.data.batch import StaticShape
+from loomtrain.kernels.sdpa import sdpa_attention
+
+Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]  # query, key, value as (tokens, heads, size); dropout
+# Prepares attention for one micro-batch: from its sequences' lengths, and whether attention is causal.
+Attention = Callable[[Sequence[int], bool, torch.device, StaticShape | None], Attend]
+
+
+@dataclass(frozen=True)
+class Kernels:
+    attention: Attention = sdpa_attention
+    dropout: Callable[[Tensor, float], Tensor] = torch.nn.functional.dropout
+    checkpoint: Callable[..., Any] = partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
+    logits_per_chunk: int = 1 << 27  # how many the LM head computes at a time
+    sparse_embedding_grad: bool = False
+    recompute_elementwise: bool = False  # in compiled blocks, which then save about a quarter fewer activations

@@ -1,0 +1,21 @@
+"""Every use of a private Lightning API. Each has a test that fails when Lightning moves it."""
+
+from pytorch_lightning import Trainer
+
+
+def restore_counters(trainer: Trainer, step: int, epoch: int) -> None:
+    """Restoring these from a Lightning checkpoint would also switch on its guesses about a half-done epoch."""
+    loop = trainer.fit_loop
+    loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = step
+    loop.epoch_loop.on_load_checkpoint({"_batches_that_stepped": step})
+    loop.epoch_progress.increment_by(epoch)
+
+
+def disable_sigterm_broadcast(trainer: Trainer) -> None:
+    """The step's own all-reduce carries a signal. Lightning's broadcast would be one more host sync in every step."""
+    trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
+
+
+def set_validation(trainer: Trainer, wanted: bool) -> None:
+    """Lightning would count its interval in batches of an epoch. So it checks after every step, and we switch."""
+    trainer.limit_val_batches = float(wanted)

@@ -1,0 +1,23 @@
+"""One rank's part in scoring a saved model. Nothing is written."""
+
+from pathlib import Path
+from typing import Any
+
+from loomtrain.engine import resume
+from loomtrain.engine.run import Run
+from loomtrain.lightning.module import Module
+from loomtrain.lightning.trainer import make_trainer
+from loomtrain.utils import console
+from loomtrain.utils.signals import PreemptionSignal
+
+
+def evaluate(run: Run, stop: PreemptionSignal) -> dict[str, Any]:
+    """The validation's metrics; none if it was interrupted."""
+    for notice in (*run.config.notices, *run.task.notices):
+        console.say(notice)
+    train_state = resume.TrainState(step=resume.load_for_evaluation(run))
+    module = Module(run, train_state, stop, record=lambda metrics: None)
+    make_trainer(module, [], [], Path()).validate(module, verbose=False)
+    if train_state.validation and (report := run.task.report(run.task.unflatten(module.sums))):
+        console.say(f"\n{report}")
+    return train_state.validation

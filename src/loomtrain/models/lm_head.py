@@ -1,0 +1,132 @@
+"""The projection to the vocabulary, fused with its cross-entropy and computed a chunk of tokens at a time."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from loomtrain.data import IGNORE
+from loomtrain.models.embedding import VocabParallel
+from loomtrain.models.layers import meta_parameter
+from loomtrain.models.linear import TensorParallel
+
+
+class VocabParallelLinear(VocabParallel):
+    rows_per_chunk = 256
+
+    def __init__(self, vocab_size: int, width: int, tp: TensorParallel, bias: bool = False) -> None:
+        super().__init__(vocab_size, width, tp)
+        self.bias = meta_parameter(vocab_size) if bias else None
+
+    def forward(self, hidden: Tensor) -> "Logits":
+        return Logits(self.tp.all_gather(hidden), self)
+
+
+@dataclass(frozen=True)
+class Logits:
+    """Logits that are never held whole: they would be a step's largest tensor."""
+
+    hidden: Tensor
+    output: VocabParallelLinear
+
+    def cross_entropy(self, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """The summed loss, and how many labels had the highest logit."""
+        output = self.output
+        return _CrossEntropy.apply(self.hidden, output.weight, output.bias, labels, output, torch.is_grad_enabled())
+
+    def log_probabilities(self, labels: Tensor) -> Tensor:
+        """Of each label; 0 where it is ignored."""
+        return _LogProbabilities.apply(self.hidden, self.output.weight, self.output.bias, labels, self.output)
+
+
+def _softmax(hidden: Tensor, labels: Tensor, output: VocabParallelLinear) -> tuple[Tensor, Tensor, Tensor]:
+    """For one chunk: the probabilities of the rows held here, each label's loss, and whether it came first."""
+    logits = functional.linear(hidden, output.weight, output.bias).float()
+    rows, here = output.locate(labels)
+    logits -= output.tp.all_reduce_max(logits.amax(1, keepdim=True))
+    wanted = logits.gather(1, rows[:, None])[:, 0] * here
+    wanted, total = output.tp.all_reduce_sum(torch.stack([wanted, logits.exp_().sum(1)]))
+    counts = labels != IGNORE
+    return logits.mul_((counts / total)[:, None]), (total.log() - wanted) * counts, (wanted == 0) & counts
+
+
+def _chunks(hidden: Tensor, output: VocabParallelLinear) -> list[slice]:
+    """Of equal size: a last chunk of a few rows would still read the whole weight three times."""
+    count = -(-len(hidden) // output.rows_per_chunk)
+    return [slice(len(hidden) * index // count, len(hidden) * (index + 1) // count) for index in range(count)]
+
+
+class _Gradients:
+    """Of the labels' losses, with respect to the hidden states, the weight and the bias; a chunk at a time."""
+
+    def __init__(self, hidden: Tensor, labels: Tensor, output: VocabParallelLinear) -> None:
+        self.hidden, self.labels, self.output = hidden, labels, output
+        self.d_hidden = torch.empty_like(hidden)
+        self.d_weight: Tensor | None = None
+        needs_grad = output.bias is not None and output.bias.requires_grad
+        self.d_bias = hidden.new_zeros(len(output.weight), dtype=torch.float32) if needs_grad else None
+
+    def add(self, chunk: slice, probabilities: Tensor, factors: Tensor | None = None) -> None:
+        """`factors` weigh the chunk's losses. The probabilities are used up."""
+        rows, here = self.output.locate(self.labels[chunk])
+        d_logits = probabilities.scatter_add_(1, rows[:, None], -here[:, None].float())
+        if factors is not None:
+            d_logits *= factors[:, None]
+        if self.d_bias is not None:
+            self.d_bias += d_logits.sum(0)
+        d_logits = d_logits.to(self.hidden.dtype)
+        torch.mm(d_logits, self.output.weight, out=self.d_hidden[chunk])
+        if not self.output.weight.requires_grad:
+            return
+        if self.d_weight is None:
+            self.d_weight = (d_logits.T @ self.hidden[chunk]).float()
+        elif d_logits.dtype == torch.float32:
+            self.d_weight.addmm_(d_logits.T, self.hidden[chunk])
+        else:
+            self.d_weight += d_logits.T @ self.hidden[chunk]
+
+    def all(self) -> tuple[Tensor | None, ...]:
+        return self.d_hidden, self.d_weight, self.d_bias
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """The gradient of a sum is known up to a factor, so it is made while each chunk's logits are still at hand."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, labels: Tensor, output: Any, grad: bool) -> Any:
+        gradients = _Gradients(hidden, labels, output) if grad else None
+
+        def scored(chunk: slice) -> tuple[Tensor, Tensor]:
+            probabilities, losses, hits = _softmax(hidden[chunk], labels[chunk], output)
+            if gradients:
+                gradients.add(chunk, probabilities)
+            return losses, hits
+
+        losses, hits = zip(*map(scored, _chunks(hidden, output)), strict=True)
+        ctx.gradients = gradients and gradients.all()
+        return torch.cat(losses).sum(), torch.cat(hits).sum()
+
+    @staticmethod
+    def backward(ctx: Any, d_loss: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        return *(None if gradient is None else gradient.mul_(d_loss) for gradient in gradients), None, None, None
+
+
+class _LogProbabilities(torch.autograd.Function):
+    """Here each label's factor is known only later, so the backward pass computes the logits again."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, labels: Tensor, output: Any) -> Tensor:
+        ctx.save_for_backward(hidden, labels)
+        ctx.output = output
+        return -torch.cat([_softmax(hidden[chunk], labels[chunk], output)[1] for chunk in _chunks(hidden, output)])
+
+    @staticmethod
+    def backward(ctx: Any, d_scores: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, labels = ctx.saved_tensors
+        gradients = _Gradients(hidden, labels, ctx.output)
+        for chunk in _chunks(hidden, ctx.output):
+            gradients.add(chunk, _softmax(hidden[chunk], labels[chunk], ctx.output)[0], -d_scores[chunk])
+        return *gradients.all(), None, None

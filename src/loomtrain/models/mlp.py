@@ -1,0 +1,52 @@
+"""The feed-forward half of a block."""
+
+from torch import Tensor, nn
+
+from loomtrain.families.architecture import Architecture
+from loomtrain.models.layers import ACTIVATIONS, Checkpointable, Dropout
+from loomtrain.models.linear import ColumnParallelLinear, RowParallelLinear, TensorParallel, project
+
+
+def create_mlp(a: Architecture, tp: TensorParallel, bias: bool) -> nn.Module:
+    return (GatedMLP if a.family.gated_mlp else MLP)(a, tp, bias)
+
+
+class MLP(Checkpointable):
+    checkpoint_name = "LlamaMLP"
+
+    def __init__(self, a: Architecture, tp: TensorParallel, bias: bool) -> None:
+        super().__init__()
+        self.up = ColumnParallelLinear(a.hidden_size, a.ffn_size, tp, bias)
+        self.down = RowParallelLinear(a.ffn_size, a.hidden_size, tp, bias)
+        self.activation = ACTIVATIONS[a.activation]
+
+    def compute(self, x: Tensor) -> Tensor:
+        return self.down(self.activation(self.up(x)))
+
+
+class GatedMLP(Checkpointable):
+    checkpoint_name = "LlamaMLP"
+
+    def __init__(self, a: Architecture, tp: TensorParallel, bias: bool) -> None:
+        super().__init__()
+        self.gate = ColumnParallelLinear(a.hidden_size, a.ffn_size, tp, bias)
+        self.up = ColumnParallelLinear(a.hidden_size, a.ffn_size, tp, bias)
+        self.product = GatedProduct(a, tp, bias)
+
+    def compute(self, x: Tensor) -> Tensor:
+        return self.product(*project(x, self.gate, self.up))
+
+
+class GatedProduct(Checkpointable):
+    """It includes the down projection, whose input is the activation that checkpointing this part frees."""
+
+    checkpoint_name = "ActivationMultiplyMLP"
+
+    def __init__(self, a: Architecture, tp: TensorParallel, bias: bool) -> None:
+        super().__init__()
+        self.activation = ACTIVATIONS[a.activation]
+        self.dropout = Dropout(a.ffn_dropout)
+        self.down = RowParallelLinear(a.ffn_size, a.hidden_size, tp, bias)
+
+    def compute(self, gate: Tensor, up: Tensor) -> Tensor:
+        return self.down(self.dropout(self.activation(gate) * up))

@@ -1,0 +1,186 @@
+"""Data parallelism and ZeRO-1. They act on a few flat buckets of parameters, not on single tensors."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from loomtrain.collectives.backends import Collectives
+from loomtrain.models.embedding import VocabParallelEmbedding
+from loomtrain.parallel.mesh import Mesh
+from loomtrain.parallel.sharding import ReadChunk, Shard, TensorChunk, shape_of_slices
+from loomtrain.utils.arithmetic import round_up
+
+_ALIGNMENT = 256  # elements
+_BUCKET_SIZE = 1 << 24
+
+
+class Bucket:
+    """Shards that are treated alike. The model's parameters are views of `weights`.
+
+    `master` is the fp32 part that this rank updates: under ZeRO-1 its partition, else all. In fp32 it is a view too,
+    and frozen weights are their own master.
+    """
+
+    def __init__(self, shards: list[Shard], decays: bool, mesh: Mesh, dtype: torch.dtype, zero1: Collectives | None):
+        self.shards, self.decays, self.mesh = shards, decays, mesh
+        self.replicas, self.trainable = shards[0].replicas, shards[0].trainable
+        self.starts = [0]
+        for shard in shards:
+            self.starts.append(self.starts[-1] + round_up(shard.size, _ALIGNMENT))
+        size = round_up(self.starts.pop(), _ALIGNMENT * mesh.dp.size)
+        self.zero1 = zero1 if self.trainable else None
+        self.partition = slice(size // mesh.dp.size * mesh.dp.rank, size // mesh.dp.size * (mesh.dp.rank + 1))
+        self.owned = self.partition if self.zero1 else slice(0, size)
+
+        self.weights = torch.zeros(size, dtype=dtype, device=mesh.device.torch_device)
+        self.master = self.weights[self.owned].float() if self.trainable else self.weights
+        self.gradients = self.weights.new_zeros(size if self.trainable else 0, dtype=torch.float32)
+        self.finish: Callable[[], Any] | None = None  # the reduction under way
+
+    def views(self, flat: Tensor) -> list[Tensor]:
+        pairs = zip(self.shards, self.starts, strict=True)
+        return [flat[start : start + shard.size].view(shape_of_slices(shard.slices)) for shard, start in pairs]
+
+    # Both of these take a tensor that is laid out as `master` is. A portable device would compile a graph for each
+    # slice of it, so there the tensor crosses whole.
+
+    def chunks(self, owned: Tensor) -> Iterator[TensorChunk]:
+        """Its chunks, for saving. No two ranks give the same element."""
+        if self.is_first_replica:
+            yield from self._chunks(owned.to("cpu", copy=True) if self.mesh.device.portable else owned, self.partition)
+
+    def load(self, owned: Tensor, read: ReadChunk) -> None:
+        target = torch.zeros(len(owned), dtype=owned.dtype) if self.mesh.device.portable else owned
+        for chunk in self._chunks(target, self.owned):
+            read(chunk)
+        if target is not owned:
+            owned.copy_(target)
+
+    def _chunks(self, owned: Tensor, span: slice) -> Iterator[TensorChunk]:
+        for shard, start in zip(self.shards, self.starts, strict=True):
+            first, stop = max(start, span.start), min(start + shard.size, span.stop)
+            if first < stop:
+                yield from shard.chunks(owned[first - self.owned.start : stop - self.owned.start], first - start)
+
+    @property
+    def is_first_replica(self) -> bool:
+        return all(group.rank == 0 for group in self.replicas)
+
+    def squared_norm(self, owned: Tensor) -> Tensor:
+        """This rank's term of a squared norm to which every element of the model adds once."""
+        partition = owned[self.partition.start - self.owned.start : self.partition.stop - self.owned.start]
+        # By rows, because torch's norm of one long vector loses digits.
+        norms = torch.linalg.vector_norm(partition.view(-1, _ALIGNMENT), dim=1, dtype=torch.float32)
+        return norms.square().sum() * self.is_first_replica
+
+    def start_reduction(self) -> None:
+        data = self.mesh.dp
+        if self.zero1:
+            self.finish = self.zero1.start_reduce_scatter(self.gradients.view(data.size, -1))
+        elif data.size > 1:
+            self.finish = dist.all_reduce(self.gradients, group=data.handle, async_op=True).wait
+
+    def finish_reduction(self) -> None:
+        if self.finish is not None:
+            self.finish()
+            self.finish = None
+        for group in self.replicas:
+            group.all_reduce(self.gradients[self.owned])
+
+    def all_gather_params(self) -> None:
+        """Bring the model's weights up to date with every rank's master."""
+        if self.weights.dtype != self.master.dtype:
+            self.weights[self.owned] = self.master
+        if self.zero1:
+            self.zero1.all_gather(self.weights.view(self.mesh.dp.size, -1))
+
+
+class Buckets:
+    """Gives a sharded model real parameters, and sums their gradients: over micro-batches in fp32, then over ranks."""
+
+    def __init__(self, shards: list[Shard], decays: Callable[[str], bool], mesh: Mesh, dtype: torch.dtype, zero1: bool):
+        collectives = mesh.device.collectives(mesh.dp) if zero1 and mesh.dp.size > 1 else None
+        groups = _assign_buckets(shards, decays)
+        self.all = [Bucket(alike, decays(alike[0].name), mesh, dtype, collectives) for alike in groups]
+        self.trainable = [bucket for bucket in self.all if bucket.trainable]
+        self._sums: dict[str, Tensor] = {}
+        self._untouched: set[str] = set()
+        self._in_a_pass = dict.fromkeys(self.trainable, 0)  # gradients that a micro-batch brings
+        self._awaited: dict[Bucket, int] = {}  # gradients still to come, for buckets not yet being reduced
+        for bucket in self.all:
+            for shard, view in zip(bucket.shards, bucket.views(bucket.weights), strict=True):
+                parameter = nn.Parameter(view, shard.trainable)
+                for module, attribute in shard.holders:
+                    setattr(module, attribute, parameter)
+                if shard.trainable:
+                    self._register_hooks(bucket, shard, parameter)
+        for bucket in self.trainable:
+            self._sums |= zip((shard.name for shard in bucket.shards), bucket.views(bucket.gradients), strict=True)
+
+    def start_step(self, micro_batches: int) -> None:
+        self._untouched = set(self._sums)
+        self._awaited = {bucket: micro_batches * count for bucket, count in self._in_a_pass.items()}
+
+    def finish_grad_sync(self) -> None:
+        for name in self._untouched:  # a short batch left this rank no example
+            self._sums[name].zero_()
+        for bucket in self._awaited:
+            bucket.start_reduction()
+        for bucket in self.trainable:
+            bucket.finish_reduction()
+
+    def load_params(self, read: ReadChunk) -> None:
+        """Set the weights. Each rank reads only what it owns."""
+        for bucket in self.all:
+            bucket.load(bucket.master, read)
+            bucket.all_gather_params()
+            bucket.mesh.device.mark_step()
+
+    def _register_hooks(self, bucket: Bucket, shard: Shard, parameter: Tensor) -> None:
+        sparse = bucket.mesh.device.kernels.sparse_embedding_grad
+        embeddings = [module for module, _ in shard.holders if sparse and isinstance(module, VocabParallelEmbedding)]
+        for embedding in embeddings:
+            embedding.sparse_grad_hook = partial(self._accumulate_rows, bucket, shard.name)
+        parameter.register_post_accumulate_grad_hook(partial(self._accumulate, bucket, shard.name))
+        self._in_a_pass[bucket] += len(embeddings) + (len(embeddings) < len(shard.holders))
+
+    def _accumulate(self, bucket: Bucket, name: str, parameter: Tensor) -> None:
+        assert parameter.grad is not None
+        if name in self._untouched:
+            self._sums[name].copy_(parameter.grad)
+        else:
+            self._sums[name] += parameter.grad
+        parameter.grad = None
+        self._arrived(bucket, name)
+
+    def _accumulate_rows(self, bucket: Bucket, name: str, rows: Tensor, gradients: Tensor) -> None:
+        if name in self._untouched:
+            self._sums[name].zero_()
+        self._sums[name].index_add_(0, rows, gradients.float())
+        self._arrived(bucket, name)
+
+    def _arrived(self, bucket: Bucket, name: str) -> None:
+        self._untouched.discard(name)
+        self._awaited[bucket] -= 1
+        # Reduce during the last backward pass, always in the same order, so that the ranks' collectives match.
+        while self._awaited and self._awaited[first := next(iter(self._awaited))] == 0:
+            del self._awaited[first]
+            first.start_reduction()
+
+
+def _assign_buckets(shards: list[Shard], decays: Callable[[str], bool]) -> list[list[Shard]]:
+    """Lists of like shards, in the order in which a backward pass completes them."""
+    lists: list[list[Shard]] = []
+    filling: dict[Any, list[Shard]] = {}
+    for shard in reversed(shards):
+        kind = (shard.trainable, decays(shard.name), *(tuple(group.ranks) for group in shard.replicas))
+        if kind not in filling or sum(each.size for each in filling[kind]) + shard.size > _BUCKET_SIZE:
+            filling[kind] = []
+            lists.append(filling[kind])
+        filling[kind].append(shard)
+    order = {shard.name: index for index, shard in enumerate(shards)}
+    return sorted(lists, key=lambda alike: -order[alike[-1].name])

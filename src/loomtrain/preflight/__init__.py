@@ -1,0 +1,1 @@
+"""What comes before training: `plan`, `compile` and `verify`."""

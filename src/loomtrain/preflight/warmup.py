@@ -1,0 +1,24 @@
+"""Compiling ahead on a device that needs the real ranks: a few warm-up steps, of which only the graphs are kept."""
+
+from loomtrain.config.derive import has_validation
+from loomtrain.engine.dpo_reference import allocate_reference
+from loomtrain.engine.run import Run
+from loomtrain.utils.signals import PreemptionSignal
+
+_STEPS = 3  # the first makes the optimizer's state, so it is not like the rest
+
+
+def compile_warmup(run: Run, stop: PreemptionSignal) -> int:
+    """Returns how many graphs the ranks compiled or loaded."""
+    train_step = run.train_step
+    train_step.buckets.load_params(lambda chunk: chunk.tensor.zero_())
+    scores_first = allocate_reference(run)
+    for step in range(_STEPS):
+        run.set_learning_rate(step)
+        train_step.optimizer_step(train_step.forward_backward(run.training_batch(step), step, stop))
+    train_step.parameter_norm()
+    if has_validation(run.config) or scores_first:
+        train_step.evaluate(run.training_batch(0), stop)  # every micro-batch has the same shape
+    stop.heartbeat(False)
+    run.device.after_warmup()
+    return sum(run.mesh.cpu.all_gather_object(sum(run.device.graph_counts())))

@@ -1,0 +1,63 @@
+"""Next-token prediction on Megatron's indexed data."""
+
+import math
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+from loomtrain.config.derive import blend_of, splits_of
+from loomtrain.data import IGNORE, Columns, Rows, Sequence, Source
+from loomtrain.data.sources.megatron import Blend, Windows, document_span
+from loomtrain.errors import UserError
+from loomtrain.tasks.lm_base import TokenLoss
+from loomtrain.utils.files import digest, file_digest
+
+
+class MegatronLM(TokenLoss):
+    causal = True
+    pipeline = "text-generation"
+    sparse_labels, full_length = False, True
+    end_of_document: int | None = None
+
+    def read(self, source: Source) -> Rows:
+        data, (train, validation) = self.config.data, splits_of(self.config)
+        if data.eod_mask_loss or data.reset_position_ids or data.reset_attention_mask:
+            self.end_of_document = self.require_tokenizer("The ends of documents are asked for").metadata["eos"]
+        shares = (0, train) if source.split == "train" else (train, train + validation)
+        length, blend = self.seq_length + (not data.no_seqlen_plus_one_input_tokens), blend_of(self.config)
+        parts: list[Rows] = []
+        for prefix, _ in blend:
+            span = document_span(prefix, *shares)
+            parts.append(Windows(*span, length, self.seq_length, self.architecture.vocab_size))
+            if not len(parts[-1]):
+                raise UserError(
+                    f"The {source.split} split of {prefix} has fewer than {length} tokens. "
+                    "Lower data.seq_length, or change data.splits_string."
+                )
+        self.digests[source.split] = digest([[file_digest(Path(f"{prefix}.idx")), weight] for prefix, weight in blend])
+        if len(parts) == 1:
+            return parts[0]
+        if source.split == "validation":
+            return Blend(parts, [len(part) for part in parts])  # each window once
+        # An epoch is long enough for every part to be read through.
+        size = max(len(part) / weight for part, (_, weight) in zip(parts, blend, strict=True))
+        return Blend(parts, [math.ceil(size * weight - 1e-6) for _, weight in blend])
+
+    @property
+    def packs(self) -> bool:
+        return self.config.data.reset_attention_mask
+
+    def sequences(self, row: Columns, key: tuple[int | str, ...]) -> list[Sequence]:
+        data, tokens = self.config.data, row["tokens"][: self.seq_length]
+        labels = np.append(row["tokens"][1:], IGNORE)[: self.seq_length]
+        ends = tokens == self.end_of_document
+        if data.eod_mask_loss:
+            labels[ends] = IGNORE
+        documents = [slice(*edges) for edges in pairwise([0, *np.flatnonzero(ends[:-1]) + 1, len(tokens)])]
+        if data.reset_attention_mask:
+            return [Sequence(tokens[part], labels[part]) for part in documents]
+        if data.reset_position_ids:
+            positions = np.concatenate([np.arange(len(tokens[part])) for part in documents])
+            return [Sequence(tokens, labels, positions=positions)]
+        return [Sequence(tokens, labels)]

@@ -1,0 +1,126 @@
+"""A folder on a disk or in an object store, through fsspec, with checksums and retries."""
+
+import errno
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import fsspec
+import xxhash
+
+from loomtrain.errors import UserError
+from loomtrain.utils.files import direct_writer, sync
+
+T = TypeVar("T")
+Checksum = dict[str, Any]  # a file's size and checksum
+
+_WAITS = (0.5, 1, 2, 4, 8)  # seconds between tries
+_LASTING = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG, errno.ENOTDIR, errno.EISDIR, errno.EEXIST)
+_CHUNK = 1 << 24
+
+
+def retried(action: Callable[[], T]) -> T:
+    """Try again after an I/O error, unless waiting cannot help."""
+    for wait in _WAITS:
+        try:
+            return action()
+        except OSError as error:
+            if isinstance(error, FileNotFoundError | PermissionError) or error.errno in _LASTING:
+                raise
+            time.sleep(wait)
+    return action()
+
+
+@dataclass(frozen=True)
+class Folder:
+    url: str
+
+    def __str__(self) -> str:
+        return self.url
+
+    def __truediv__(self, name: str) -> "Folder":
+        return Folder(f"{self.url.rstrip('/')}/{name}")
+
+    @property
+    def is_local(self) -> bool:
+        return "://" not in self.url
+
+    @contextmanager
+    def _access(self, name: str = "") -> Iterator[tuple[Any, str]]:
+        try:
+            system = fsspec.filesystem(self.url.partition("://")[0] if not self.is_local else "file")
+        except (ImportError, ValueError) as error:
+            raise UserError(f"{self.url} cannot be opened ({error}). For S3, install the `s3` extra.") from error
+        system.invalidate_cache()  # other ranks write here too
+        try:
+            yield system, (self / name).url.rstrip("/")
+        except Exception as error:
+            if type(error).__module__.startswith(("botocore", "aiobotocore", "aiohttp")):  # s3fs lets these through
+                raise OSError(str(error)) from error
+            raise
+
+    def _try(self, name: str, action: Callable[[Any, str], T]) -> T:
+        def once() -> T:
+            with self._access(name) as (system, path):
+                return action(system, path)
+
+        return retried(once)
+
+    def names(self) -> list[str]:
+        try:
+            paths = self._try("", lambda system, path: system.ls(path, detail=False))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        return sorted(path.rstrip("/").rpartition("/")[2] for path in paths)
+
+    def read(self, name: str, start: int | None = None, stop: int | None = None) -> bytes:
+        return self._try(name, lambda system, path: system.cat_file(path, start=start, end=stop))
+
+    def write(self, name: str, chunks: Callable[[], Iterable[Any]]) -> Checksum:
+        """`chunks` gives the bytes, again for each try."""
+
+        def write(system: Any, path: str) -> Checksum:
+            if self.is_local:
+                Path(self.url).mkdir(parents=True, exist_ok=True)
+            with system.open(path, "wb") as file:
+                if not self.is_local:
+                    return _checksum(chunks(), file.write)
+                with direct_writer(file.fileno()) as put:
+                    return _checksum(chunks(), put)
+
+        return self._try(name, write)
+
+    def checksum(self, name: str) -> Checksum:
+        def read(system: Any, path: str) -> Checksum:
+            with system.open(path, "rb") as file:
+                return _checksum(iter(lambda: file.read(_CHUNK), b""), len)
+
+        return self._try(name, read)
+
+    def remove(self, name: str = "") -> None:
+        try:
+            self._try(name, lambda system, path: system.rm(path, recursive=True))
+        except FileNotFoundError:
+            return
+
+    def move(self, target: "Folder") -> None:
+        """On a disk this is atomic and lasts; an object store copies."""
+        if self.is_local:
+            sync(Path(self.url))
+            Path(self.url).rename(target.url)
+            for parent in Path(target.url).parents[:2]:
+                sync(parent)
+        else:
+            self._try("", lambda system, path: system.mv(path, target.url, recursive=True))
+
+
+def _checksum(chunks: Iterable[Any], use: Callable[[Any], Any]) -> Checksum:
+    checksum, size = xxhash.xxh3_128(), 0
+    for chunk in chunks:
+        checksum.update(chunk)
+        use(chunk)
+        size += len(chunk)
+    return {"bytes": size, "xxh3_128": checksum.hexdigest()}

@@ -1,0 +1,123 @@
+"""Every use of a private torch API. Each has a test that fails when torch moves it."""
+
+import os
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch.distributed import _functional_collectives as functional
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+LONG_SUM = 4096  # Inductor makes another graph for a sum of more terms than this
+
+# torch 2.13 renamed both.
+_all_gather = getattr(functional, "all_gather_single_autograd", None) or functional.all_gather_tensor_autograd
+_reduce_scatter = (
+    getattr(functional, "reduce_scatter_single_autograd", None) or functional.reduce_scatter_tensor_autograd
+)
+
+
+def cpu_computes_bf16() -> bool:
+    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def mark_length_dynamic(tensor: torch.Tensor, typical: int) -> None:
+    """Let one graph serve every size of the first dimension, tuned for `typical` whichever size it meets first."""
+    torch._dynamo.mark_dynamic(tensor, 0, hint_override=typical)
+
+
+def graph_counts() -> tuple[int, int]:
+    """The graphs that this process compiled, and those that it took from the cache."""
+    from torch._dynamo.utils import counters
+
+    counts = counters["inductor"]
+    return counts["fxgraph_cache_miss"] + counts["fxgraph_cache_bypass"], counts["fxgraph_cache_hit"]
+
+
+def graphs_traced() -> int:
+    from torch._dynamo.utils import counters
+
+    return counters["stats"]["unique_graphs"]
+
+
+def traced_all_gather(x: torch.Tensor, group: Any) -> torch.Tensor:
+    """Along the first dimension, with a gradient, as an operator that vendors' compilers know."""
+    return _all_gather(x, 0, group)
+
+
+def traced_reduce_scatter(x: torch.Tensor, group: Any) -> torch.Tensor:
+    return _reduce_scatter(x, "sum", 0, group)
+
+
+def allow_many_graphs() -> None:
+    torch._dynamo.config.recompile_limit = 64
+
+
+def recompute_elementwise(wanted: bool) -> None:
+    """Let a backward graph make a product's input again from what it keeps anyway, such as an activation's result."""
+    from torch._functorch import config as functorch
+
+    functorch.ban_recompute_materialized_backward = not wanted
+
+
+def configure_inductor() -> None:
+    from torch._functorch import config as functorch
+    from torch._inductor import config as inductor
+
+    # A backward graph is otherwise compiled on first use, which compiling ahead never reaches.
+    functorch.force_non_lazy_backward_lowering = True
+    # That header takes seconds to build, is kept outside the cache, and is built even when every graph is a hit.
+    inductor.cpp_cache_precompile_headers = os.environ.get("TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS") == "1"
+    inductor.compile_threads = 1  # each rank would start a pool of workers, at a few hundred MB each
+
+
+def inductor_then(instead: Callable[..., Any]) -> Callable[..., Any]:
+    """A backend that compiles as Inductor does, and then calls `instead` where the graph would run."""
+
+    def backend(graph: Any, inputs: Any) -> Callable[..., Any]:
+        torch._dynamo.lookup_backend("inductor")(graph, inputs)
+        return instead
+
+    return backend
+
+
+def compiler_error() -> type[Exception]:
+    """The base of what a backend's failure is raised as."""
+    from torch._dynamo.exc import ShortenTraceback
+
+    return ShortenTraceback
+
+
+def fake_tensors() -> AbstractContextManager[Any]:
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+class LiveBytes(TorchDispatchMode):
+    """Counts the memory of the tensors that are made inside it, for as long as they live."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.now = self.peak = 0
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or torch.compile would step aside for us
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def storages(tree: Any) -> set[torch.UntypedStorage]:
+            return {leaf.untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)}
+
+        result = func(*args, **(kwargs or {}))
+        for storage in storages(result) - storages((args, kwargs)):
+            self.now += storage.nbytes()
+            weakref.finalize(storage, self._free, storage.nbytes())
+        self.peak = max(self.peak, self.now)
+        return result
+
+    def _free(self, size: int) -> None:
+        self.now -= size

@@ -1,0 +1,294 @@
+"""One model, any layout: real ranks over gloo against one device."""
+
+import math
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import oracle
+from helpers.gather import joined
+from helpers.one_device import examples_of, run_of
+from helpers.oracle import assert_identical, assert_rounding
+from helpers.portable_rules import allow_only_portable_collectives
+from helpers.processes import Process, command, metrics, on_ranks
+from helpers.zoo import load, write_rows
+
+from loomtrain import cli
+from loomtrain.checkpoint.state import weight_chunks
+from loomtrain.collectives.backends import GlooCollectives
+from loomtrain.parallel import data_parallel
+from loomtrain.parallel.sharding import shape_of_slices
+from loomtrain.preflight.verify import gradient_chunks
+from loomtrain.tasks.base import Loss
+from loomtrain.utils import torch_private
+
+TP, PP = (f"distributed_strategy.{kind}_model_parallel_size" for kind in ("tensor", "pipeline"))
+LAYOUTS = {
+    "dp2": ["parallel=dp2"],
+    "tp2": ["parallel=tp2"],
+    "tp4": ["trainer.devices=4", f"{TP}=4"],  # more ranks than Llama's two key/value heads
+    "pp2": ["parallel=pp2"],
+    "pp3": ["trainer.devices=3", f"{PP}=3", "data.micro_batch_size=6"],  # 4 layers; fewer micro-batches than stages
+    "pp2_interleaved": ["parallel=pp2_interleaved", "data.micro_batch_size=4"],
+    "dp2_tp2_pp2": ["parallel=dp2_tp2_pp2", "data.micro_batch_size=1"],  # some micro-batches have no target
+}
+
+
+def assert_copies_are_current(run, masters):
+    """Every rank's model has exactly the master weights: replicated, tied and key/value copies alike."""
+    for bucket in run.buckets.all:
+        for shard in bucket.shards:
+            for module, attribute in shard.holders:
+                held = getattr(module, attribute)
+                assert held.shape == shape_of_slices(shard.slices)
+                assert torch.equal(held, masters[f"weights/{shard.name}"][shard.slices].to(held.dtype)), shard.name
+
+
+def five_steps(run, stop):
+    train_step, steps = run.train_step, []
+    train_step.buckets.load_params(run.read_initial_weights)
+    first = weights = joined(run, weight_chunks(train_step.buckets))
+    for step in range(5):
+        result = train_step.forward_backward(run.training_batch(step), step)
+        assert len(set(run.mesh.cpu.all_gather_object(tuple(result.values.tolist())))) == 1
+        steps.append({"loss": result.loss, "norm": result.gradient_norm, **joined(run, gradient_chunks(run))})
+        run.set_learning_rate(step)
+        train_step.optimizer_step(result)
+        weights = joined(run, weight_chunks(train_step.buckets))
+        assert_copies_are_current(run, weights)
+    sums = sum(
+        torch.tensor(train_step.evaluate(run.validation_batch(index))[0]) for index in range(run.validation_batches)
+    )
+    return {"first": first, "steps": steps, "last": weights, "validation": sums, "norm": train_step.parameter_norm()}
+
+
+@cache
+def traced(*words):
+    return on_ranks(words, five_steps)
+
+
+def assert_same_training(actual, expected):
+    assert_identical(actual["first"], expected["first"])
+    for step, (ours, theirs) in enumerate(zip(actual["steps"], expected["steps"], strict=True)):
+        assert_rounding(ours, theirs, f"step {step}")
+    assert_rounding(actual["last"], expected["last"])
+    assert_rounding(actual["norm"], expected["norm"])
+    assert_rounding(actual["validation"][0], expected["validation"][0])
+    assert torch.equal(actual["validation"][1:], expected["validation"][1:])  # counts
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", ["llama", "llama_tied", "bert_classes", "roberta_masked"])
+def test_a_layout_trains_what_one_device_trains(zoo, name, layout):
+    words = zoo.config(name), *zoo.from_seed(name)
+    assert_same_training(traced(*words, *LAYOUTS[layout]), traced(*words))
+
+
+def five_portable_steps(run, stop):
+    allow_only_portable_collectives()
+    return five_steps(run, stop)
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        pytest.param(name, layout, marks=[] if name == "llama_tied" or layout in ("dp2", "tp2") else pytest.mark.slow)
+        for name in ("llama", "llama_tied", "bert_classes", "roberta_masked")
+        for layout in ("single", *LAYOUTS)
+    ],
+)
+def test_so_does_it_under_the_accelerators_rules(zoo, name, layout):
+    words = zoo.config(name), *zoo.from_seed(name)
+    portable = on_ranks((*words, *LAYOUTS.get(layout, ()), "trainer.portable=true"), five_portable_steps)
+    assert_same_training(portable, traced(*words))
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        f"trainer.devices=4 {PP}=4",
+        f"trainer.devices=3 {PP}=3 distributed_strategy.virtual_pipeline_model_parallel_size=2",  # a ring
+        "parallel=tp2_pp2 model.activations_checkpoint_granularity=full",
+    ],
+)
+def test_longer_pipelines_under_the_accelerators_rules(zoo, overrides):
+    words = zoo.config("llama_tied"), *zoo.from_seed("llama_tied"), "model.num_layers=6"
+    portable = on_ranks((*words, *overrides.split(), "trainer.portable=true"), five_portable_steps)
+    assert_same_training(portable, traced(*words))
+
+
+@pytest.mark.parametrize("name", ["llama_tied", "llama_biased", "llama_classes", "bert_masked"])
+def test_loaded_weights_with_cuts_and_activation_checkpointing_in_three_dimensions(zoo, name):
+    more = "model.pipeline_cuts=[model.layers.0]", "model.activations_checkpoint_granularity=full"
+    assert_same_training(traced(zoo.config(name), "parallel=dp2_tp2_pp2", *more), traced(zoo.config(name)))
+
+
+def test_mixed_precision_in_three_dimensions_is_near_fp32(zoo):
+    mixed = traced(zoo.config("llama_tied"), "parallel=dp2_tp2_pp2", "precision=mixed_precision")
+    exact = traced(zoo.config("llama_tied"))
+    assert_identical(mixed["first"], exact["first"])
+    for name, expected in exact["steps"][0].items():
+        expected = torch.as_tensor(expected)
+        assert 0 < (mixed["steps"][0][name] - expected).norm() < 0.05 * expected.norm(), name
+
+
+def test_initial_weights_depend_on_the_seed_and_the_name_alone(zoo):
+    words = zoo.config("llama"), *zoo.from_seed("llama")
+    first, other = traced(*words)["first"], traced(*words, "seed=5")["first"]
+    matrices = [name for name, tensor in first.items() if tensor.ndim == 2]
+    halves = [half for name in matrices for half in first[name].chunk(2)]
+    assert len({half.sum().item() for half in halves}) == len(halves)
+    assert not any(torch.equal(first[name], other[name]) for name in matrices)
+    assert torch.cat([half.flatten() for half in halves]).std().item() == pytest.approx(0.1, rel=0.02)
+
+
+ADAMW = lambda groups: torch.optim.AdamW(groups, lr=1e-3, weight_decay=0.1, eps=1e-5)  # noqa: E731
+SGD = lambda groups: torch.optim.SGD(groups, lr=1e-3, weight_decay=0.1, momentum=0.9)  # noqa: E731
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "optimizer"),
+    [
+        ("llama", "data.micro_batch_size=1", ADAMW),
+        ("llama", "data.micro_batch_size=12 distributed_strategy.zero1=false", ADAMW),
+        ("llama", "parallel=dp2 data.micro_batch_size=3", ADAMW),
+        ("llama_tied", "parallel=dp2 distributed_strategy.zero1=false", ADAMW),
+        ("llama_tied", "parallel=tp2_pp2 model.optim.name=sgd model.optim.momentum=0.9", SGD),
+        ("llama3", "parallel=tp2 exp_manager.create_checkpoint_callback=false", ADAMW),
+        ("bert_classes", "parallel=dp2", ADAMW),
+        ("roberta_classes", "parallel=tp2", ADAMW),
+        ("roberta_masked", "parallel=pp2", ADAMW),
+        ("bert_masked_untied", "data.micro_batch_size=4", ADAMW),
+    ],
+)
+def test_five_steps_give_the_weights_of_a_plain_loop(zoo, name, overrides, optimizer):
+    command("train", zoo.config(name), "exp_manager.explicit_log_dir=run", *overrides.split())
+    rows, model = zoo.rows(name), load(name, zoo.folder(name))
+    if (
+        name == "bert_masked_untied"
+    ):  # it has a second copy of this bias, which it does not use and we export as the same
+        model.cls.predictions.bias = model.cls.predictions.decoder.bias
+    batches = [rows[:12], rows[12:24], rows[24:], rows[:12], rows[12:24]]
+    if "masked" in name:
+        batches = [examples_of(run_of(zoo.config(name)), step) for step in range(5)]
+    history = oracle.train(model, batches, optimizer, clip=1.0)
+
+    assert_rounding(load(name, "run/model").state_dict(), model.state_dict())
+    for line, (loss, norm) in zip(metrics("run"), history, strict=True):
+        assert (line["reduced_train_loss"], line["gradient_norm"]) == pytest.approx((loss, norm), rel=1e-4)
+    assert [line["consumed_samples"] for line in metrics("run")] == [12, 24, 29, 41, 53]
+    norm = torch.cat([each.flatten() for each in model.parameters()]).norm().item()
+    assert metrics("run")[-1]["parameter_norm"] == pytest.approx(norm, rel=1e-5)
+    if "masked" not in name:
+        [validation] = metrics("run", "val_loss")
+        assert validation["val_loss"] == pytest.approx(oracle.mean_loss(model, zoo.rows(name, 13, 1)).item(), rel=1e-4)
+
+
+def loss_of_known_parts(run, stop):
+    def loss(outputs, batch):
+        count = (batch.labels != -100).sum()
+        return Loss(outputs.hidden.sum() * 0 + {1: 4.0, 3: 3.0, 0: 0.0}[int(count)], count, {"correct": count})
+
+    run.task.loss = loss
+    run.buckets.load_params(run.read_initial_weights)
+    return run.train_step.forward_backward(run.training_batch(0), 0).loss
+
+
+@pytest.mark.parametrize("layout", ["single", "dp2", "pp2"])
+def test_the_loss_is_a_mean_over_targets_not_over_micro_batches(zoo, tmp_path, layout):
+    data = write_rows(tmp_path / "rows.jsonl", [{"input_ids": row} for row in ([5, 6], [5], [5, 6, 7, 8])])
+    words = zoo.config("llama"), f"data.train_dir={data}", "data.micro_batch_size=1", f"parallel={layout}"
+    assert on_ranks(words, loss_of_known_parts) == 1.75
+
+
+def loss_of_zero_weights(run, stop):
+    return run.train_step.forward_backward(run.training_batch(0), 0).loss
+
+
+def test_no_padding_row_enters_the_softmax(zoo, tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", [{"input_ids": [1, 10, 3, 7]}])
+    words = (
+        zoo.config("llama"),
+        *zoo.from_seed("llama"),
+        "model.vocab_size=11",
+        f"data.train_dir={data}",
+        "data.val_dir=null",
+    )
+    assert on_ranks((*words, "parallel=tp2"), loss_of_zero_weights) == pytest.approx(math.log(11))
+
+
+def dropout_masks(run, stop):
+    masks = []
+    run.buckets.load_params(run.read_initial_weights)
+    run.model.embed.dropout.register_forward_hook(lambda _, __, out: masks.append((out[:2] == 0).tolist()))
+    for step in (0, 1, 0):
+        run.train_step.forward_backward(run.training_batch(0), step)
+    return run.mesh.cpu.all_gather_object(masks)
+
+
+def test_dropout_differs_between_shards_ranks_micro_batches_and_steps(zoo):
+    by_rank = on_ranks((zoo.config("bert_classes"), "model.dropout=0.5", "trainer.devices=4", f"{TP}=2"), dropout_masks)
+    assert all(masks[:3] == masks[6:] for masks in by_rank)
+    assert len({str(mask) for masks in by_rank for mask in masks[:6]}) == 4 * 6
+
+
+def early_reductions(run, stop):
+    """With small buckets: how many were on their way before the backward pass had ended, and how many there are."""
+    train_step, early = run.train_step, []
+    for bucket in run.buckets.trainable:
+        bucket.zero1 = GlooCollectives(run.mesh.dp)  # as between hosts
+    reduce = train_step.buckets.finish_grad_sync
+    train_step.buckets.finish_grad_sync = lambda: (
+        early.extend(each for each in train_step.buckets.trainable if each.finish),
+        reduce(),
+    )
+    return five_steps(run, stop), len(early) / 5, len(train_step.buckets.trainable)
+
+
+def with_small_buckets(words):
+    from helpers.processes import _launch
+
+    data_parallel._BUCKET_SIZE = 3000
+    return _launch(words, early_reductions)
+
+
+def test_buckets_are_reduced_during_the_last_backward_pass(zoo):
+    result, early, count = Process(with_small_buckets, [str(zoo.config("llama")), "parallel=dp2"]).wait().value
+    assert early == count > 10
+    assert_same_training(result, traced(zoo.config("llama")))
+
+
+def peak_of_tensors(run, stop):
+    batches = run.training_batch(0)
+    with torch_private.LiveBytes() as live:
+        run.train_step.forward_backward(batches, 0)
+    return run.mesh.cpu.all_gather_object(live.peak)
+
+
+@pytest.mark.parametrize("layout", ["tp2", "pp2"])
+def test_tensors_do_not_pile_up_with_the_micro_batches(zoo, tmp_path, layout):
+    data = write_rows(tmp_path / "rows.jsonl", [{"input_ids": list(range(19))}] * 40)
+    words = zoo.config("llama"), f"data.train_dir={data}", "data.micro_batch_size=1", f"parallel={layout}"
+    few, many = (on_ranks((*words, f"data.global_batch_size={count}"), peak_of_tensors) for count in (4, 40))
+    assert many == pytest.approx(few, abs=2 * 19 * 32 * 4)  # a transfer or two may still be on its way
+
+
+def without_the_sum_over_copies(words):
+    def finish(bucket):
+        if bucket.finish is not None:
+            bucket.finish()
+
+    data_parallel.Bucket.finish_reduction = finish
+    return cli.main(words)
+
+
+def test_verify_passes_a_sound_layout_and_finds_a_dropped_reduction(zoo):
+    words = ["verify", str(zoo.config("llama_tied")), "parallel=dp2_tp2_pp2", "model.num_layers=2"]
+    output = command(*words)
+    assert "Passed" in output and "bit-identical" in output and "blocks." in output
+
+    result = Process(without_the_sum_over_copies, [*words, "parallel=tp2"]).wait()
+    assert result.status == 1 and "FAILED" in result.output
+    assert any("norm.weight" in line and "DIFFERS" in line for line in result.output.splitlines())
+    assert not Path("runs").exists() and not list(Path().glob(".loomtrain*"))

@@ -1,0 +1,77 @@
+"""What the command says before anything is trained."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from helpers.processes import command
+
+from loomtrain.config.compose import CONF
+
+TP, PP = (f"distributed_strategy.{kind}_model_parallel_size" for kind in ("tensor", "pipeline"))
+
+
+def test_all_mistakes_are_reported_at_once_and_without_torch():
+    Path("empty.txt").touch()
+    mistakes = {
+        "trainer.max_stepz=5": "Did you mean trainer.max_steps?",
+        "max_epochs=5": "Did you mean trainer.max_epochs?",
+        "model.optim.lr=fast": "Give a number (0 or more)",
+        "model.dropout=1.5": "below 1",
+        "precision.type=fp23": "Did you mean fp32?",
+        "trainer.deterministic=3": "true or false",
+        "optim=sdg": "Did you mean optim=sgd?",
+        "data.train_dir=nowhere.txt": "does not exist",
+        "data.val_dir=empty.txt": "is empty",
+        "data.global_batch_size=7": "Use 6 or 8",
+    }
+    code = (
+        "import sys; from loomtrain.cli import main; status = main(); assert 'torch' not in sys.modules; "
+        "sys.exit(status)"
+    )
+    result = subprocess.run([sys.executable, "-c", code, "train", *mistakes], capture_output=True, text=True)
+    assert result.returncode == 2 and "Traceback" not in result.stderr and "10 problems" in result.stderr, result.stderr
+    for mistake, fix in mistakes.items():
+        key, value = mistake.split("=")
+        assert any(f"{key}=" in line and value in line and fix in line for line in result.stderr.splitlines()), mistake
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "said"),
+    [
+        (
+            f"trainer.devices=4 model.num_attention_heads=6 model.hidden_size=96 {TP}=4",
+            ["=4 cannot split", "6 heads", f"DP2 x TP2: {TP}=2 {PP}=1"],
+        ),
+        (f"trainer.devices=8 {PP}=8", ["8 stages of 4 layers", f"DP2 x PP4: {TP}=1 {PP}=4"]),
+        (f"trainer.devices=6 {TP}=4", ["the 6 ranks", f"TP2 x PP3: {TP}=2 {PP}=3"]),
+        ("parallel=pp2 model.pipeline_cuts=[3]", ["does not split 4 layers"]),
+        ("model.model_config.attention_dropout=1.5", ["attention_dropout is 1.5"]),
+        ("trainer.num_nodes=2", ["no launcher"]),
+        ("task=masked_lm", ["does not suit a llama"]),
+        ("trainer.accelerator=cuda", ["trainer.accelerator=cpu"]),
+        ("trainer.max_time=soon trainer.val_check_interval=2.5", ["DD:HH:MM:SS", "a fraction above 1"]),
+        ("trainer.callbacks=[{_target_:no.Such}]", ["trainer.callbacks has no.Such"]),
+        ("trainer=5 seed=1,2 name", ["is a section", "several values", "has no value"]),
+    ],
+)
+def test_what_cannot_work_is_refused_with_what_would(overrides, said):
+    output = command("train", *overrides.split(), status=2, env={"CUDA_VISIBLE_DEVICES": ""})
+    assert all(output.count(words) == 1 for words in said), output
+
+
+def test_help_shows_an_example_and_lists_the_recipes():
+    for words in (["--help"], ["train", "--help"]):
+        output = command(*words)
+        assert "\n  loomtrain train smollm2_135m " in output
+        assert all(f"\n  {path.stem} " in output for path in CONF.glob("*.yaml"))
+
+
+def test_cfg_job_prints_the_config_that_the_environment_chose(zoo):
+    printed = yaml.safe_load(
+        command("train", "seed=9", "--cfg", "job", env={"CONF_FILE": str(zoo.config("llama")), "TRAIN_ITERS": "77"})
+    )
+    assert (printed["name"], printed["seed"], printed["trainer"]["max_steps"]) == ("llama", 9, 77)

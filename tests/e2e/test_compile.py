@@ -1,0 +1,155 @@
+"""Compiled runs, and compiling ahead."""
+
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+from helpers.faults import fault
+from helpers.long_run import tensors
+from helpers.oracle import assert_identical, assert_rounding
+from helpers.processes import Process, command, gone, metrics, start, summary
+from helpers.zoo import write_rows
+
+from loomtrain import cli, devices, load_config
+from loomtrain.compilation.cache import GraphCache
+from loomtrain.errors import INTERRUPTED
+from loomtrain.kernels import cpu_attention
+from loomtrain.utils import storage
+
+ON = "compile.enabled=true", "compiler_cache_url=graphs"
+
+
+def trained(folder, *words):
+    output = command("train", *words, f"exp_manager.explicit_log_dir={folder}")
+    assert "uncompiled" not in output
+    return output
+
+
+def assert_as_plain(folder, *words):
+    """Against the same run uncompiled: the weights and both moments, which hold every gradient."""
+    trained(f"{folder}-plain", *words, "compile.enabled=false")
+    for key in ("reduced_train_loss", "gradient_norm", "val_loss"):
+        assert_rounding(*([line[key] for line in metrics(each, key)] for each in (folder, f"{folder}-plain")))
+    assert_rounding(tensors(f"{folder}/checkpoints/step-5"), tensors(f"{folder}-plain/checkpoints/step-5"))
+
+
+def test_one_process_compiles_for_every_rank_of_any_layout_and_the_cache_can_move(zoo, tmp_path):
+    rows = write_rows(
+        tmp_path / "rows.jsonl", [{"input_ids": [(row * 7 + at * at) % 67 for at in range(19)]} for row in range(29)]
+    )
+    words = zoo.config("llama_tied"), *ON, "trainer.devices=4", "distributed_strategy.tensor_model_parallel_size=2"
+    no_data = "data.train_dir=missing", "data.val_dir=missing", *zoo.from_seed("llama_tied")
+
+    killed = start("compile", *words, *no_data)
+    killed.until(lambda: "Compiling for" in killed.output and len(killed.ranks()) > 1)
+    workers = killed.ranks()
+    os.kill(killed.pid, signal.SIGKILL)
+    assert gone(workers)
+
+    output = command("compile", *words, *no_data)
+    assert "Compiling for cpu" in output and "0-3" in output and "6 graphs compiled" in output
+    assert "0 graphs compiled, 6 already cached" in command("compile", *words, *no_data)
+    assert not Path("runs").exists()
+
+    shutil.move("graphs", "moved")
+    words = *words, "compiler_cache_url=moved", f"data.train_dir={rows}", f"data.val_dir={rows}"
+    for folder, more in (
+        ("dp2_tp2", ()),
+        ("tp2_pp2", ("parallel=tp2_pp2", "model.activations_checkpoint_granularity=full")),
+    ):
+        assert "24 from the cache, 0 compiled" in trained(folder, *words, *more)
+        assert (summary(folder)["graphs_compiled"], summary(folder)["graphs_from_cache"]) == (0, 24)
+        assert_as_plain(folder, *words, *more)
+
+
+def test_ragged_texts_need_no_graph_after_compiling_ahead_and_resume_exactly(zoo):
+    words = zoo.config("bert_classes"), *ON, "model.dropout=0.1"
+    command("compile", *words, "data.train_dir=null", "model.num_labels=3")
+    trained("ahead", *words)
+    assert summary("ahead")["graphs_compiled"] == 0 < summary("ahead")["graphs_from_cache"]
+
+    # A damaged entry is compiled again by the run itself, from other first lengths, and to the same bits.
+    damaged = max(Path("graphs").glob("*/*.zip"), key=lambda path: path.stat().st_size)
+    damaged.write_bytes(damaged.read_bytes()[:-100])
+    stop = fault("SIGTERM", "forward", 2, rank=0)
+    output = command("train", *words, stop, "exp_manager.explicit_log_dir=run", status=INTERRUPTED)
+    assert "is corrupt" in output and summary("run")["graphs_compiled"] > 0
+    trained("run", *words)
+    assert summary("run")["graphs_compiled"] == 0
+    assert_identical(tensors("run/checkpoints/step-5"), tensors("ahead/checkpoints/step-5"))
+
+
+@pytest.mark.slow
+def test_lengths_on_both_sides_of_the_compilers_thresholds_in_three_dimensions(zoo, tmp_path):
+    name = "bert_classes"
+    short, long = zoo.rows(name, 2), zoo.rows(name, 1800)
+    rows = write_rows(tmp_path / "rows.jsonl", long + short)  # about 10,000 tokens a micro-batch, then a few
+    sizes = f"data.train_dir={rows}", "data.global_batch_size=1800", "data.micro_batch_size=900"
+    words = zoo.config(name), *ON, *sizes, "parallel=dp2_tp2_pp2"
+    command("compile", *words)
+    trained("run", *words)
+    assert summary("run")["graphs_compiled"] == 0
+    assert_as_plain("run", *words)
+
+
+def test_without_a_compiler_the_run_says_so_and_goes_on(zoo):
+    words = "train", zoo.config("llama"), "parallel=dp2", "trainer.max_steps=2"
+    result = Process(without_a_compiler, [*map(str, words), *ON, "exp_manager.explicit_log_dir=run"]).wait()
+    assert result.status == 0 and result.output.count("continues uncompiled") == 1
+    command(*words, "exp_manager.explicit_log_dir=plain")
+    assert summary("run")["val_loss"] == summary("plain")["val_loss"]
+
+
+def without_a_compiler(words):
+    from torch._inductor import config
+
+    config.cpp.cxx = ("no-such-compiler",)
+    return cli.main(words)
+
+
+def test_a_miss_says_what_differs(zoo, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": list(range(19))}] * 4)
+    words = zoo.config("llama"), *ON, f"data.train_dir={rows}", "data.val_dir=null", "trainer.max_steps=1"
+    assert "span" not in command("compile", *words)
+    assert "the shape of a micro-batch was 38 tokens and is now 76 tokens" in trained(
+        "run", *words, "data.micro_batch_size=4"
+    )
+    assert "Warning: this config spans several nodes" in command("compile", *words, "trainer.num_nodes=2")
+
+    [marker] = Path("graphs").glob("*/ahead.json")
+    recipe = json.loads(marker.read_text())["recipe"] | {"the torch version": "9.9"}
+    assert "and is now 9.9" in GraphCache(str(tmp_path / "graphs"), recipe).explain_miss(None)
+
+
+def test_a_cache_on_s3_is_fetched_once(s3, monkeypatch):
+    def cache():
+        return GraphCache("s3://bucket/graphs", {"a": 1})
+
+    writer = cache()
+    (writer.unpack() / "graph.so").write_text("code")
+    writer.publish()
+    reads, plain = [], storage.Folder.read
+    monkeypatch.setattr(
+        storage.Folder, "read", lambda folder, name: reads.append(folder.is_local) or plain(folder, name)
+    )
+    for reader in (cache(), cache()):
+        assert (reader.unpack() / "graph.so").read_text() == "code"
+    assert reads == [False, True, True]
+
+
+@pytest.mark.skipif(not cpu_attention.supported(), reason="needs AVX2")
+def test_without_our_kernel_a_run_trains_the_same(zoo):
+    off = "compile.cpu_attention=false"
+    assert [devices.select(load_config(zoo.config("llama"), words)).own_attention for words in ([], [off])] == [
+        True,
+        False,
+    ]
+    words, no_compiler = ("train", zoo.config("llama")), {"CXX": "no-such-compiler", "LOOMTRAIN_CACHE": "cache"}
+    assert "Install g++" in command(*words, "exp_manager.explicit_log_dir=broken", env=no_compiler)
+    assert "g++" not in command(*words, off, "exp_manager.explicit_log_dir=off", env=no_compiler)
+    command(*words, "exp_manager.explicit_log_dir=on")
+    broken, unwanted, ours = ([line["gradient_norm"] for line in metrics(run)] for run in ("broken", "off", "on"))
+    assert broken == unwanted == pytest.approx(ours, rel=1e-4)

@@ -1,0 +1,67 @@
+import json
+
+import pytest
+import torch
+import transformers
+from helpers.processes import Process, command
+
+from loomtrain import cli, load_config
+from loomtrain.devices.cpu import Cpu
+from loomtrain.preflight.fake_run import task_of
+
+PLAIN = "compile.enabled=false"
+
+
+def plan(*words):
+    return json.loads(command("plan", *words, "--json"))
+
+
+def test_the_state_of_each_rank_by_hand_and_parameters_by_transformers():
+    words = "hf_llama3_8B_config", PLAIN, "trainer.devices=8", "--hardware", "h100"
+    report = plan(*words, "parallel=tp8_pp4", "trainer.num_nodes=8", "model.pipeline_cuts=[7,15,23]")
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**load_config(words[0]).model.model_config))
+    assert report["parameters"] == model.num_parameters()
+
+    block = (2 * 4096 * 4096 + 2 * 4096 * 1024 + 3 * 4096 * 14336) // 8 + 2 * 4096
+    middle = report["stages"][1]
+    assert [middle[part] for part in ("weights", "gradients", "optimizer")] == [
+        8 * block * size for size in (2, 4, 12 // 2)
+    ]
+    assert report["stages"][0]["weights"] - middle["weights"] == 2 * 128256 * 4096 // 8
+    assert report["stages"][0]["activations"] > middle["activations"] > report["stages"][2]["activations"]
+    assert report["bubble"] == pytest.approx(3 / (512 + 3))
+    assert report["flops_per_step"] == pytest.approx(6 * 8e9 * 1024 * 8192, rel=0.1)
+
+
+def test_frozen_weights_cost_two_products_of_three():
+    def flops(*words):
+        return task_of(load_config("hf_llama3_8B_config", [PLAIN, *words])).flops(128, 1)
+
+    assert flops("model_alignment_strategy.peft.lora_rank=8") / flops() == pytest.approx(2 / 3, rel=0.01)
+
+
+def test_a_run_that_does_not_fit_is_given_layouts_that_do():
+    words = "hf_llama_7B_config", PLAIN, "parallel=dp", "--hardware", "v6e"
+    report = plan(*words)
+    assert not report["fits"] and "does NOT fit" in command("plan", *words)
+    best = report["layouts"][0]
+    again = plan(*words, *best["overrides"])
+    assert again["fits"] and again["peak_bytes"] == best["peak_bytes"] < report["peak_bytes"]
+
+
+def test_a_tied_weight_counts_once_and_classes_need_no_data(zoo):
+    assert plan("quickstart", "parallel=pp2")["parameters"] == 1_049_728
+    words = zoo.config("bert_masked"), "task=classification", "data.train_dir=null"
+    assert "model.num_labels" in command("plan", *words, status=2)
+    assert plan(*words, "model.num_labels=7")["parameters"] - plan(*words, "model.num_labels=2")["parameters"] == 5 * 33
+
+
+def with_little_memory(words):
+    Cpu.memory = lambda self, local_ranks: 100_000
+    return cli.main(words)
+
+
+def test_train_warns_before_a_run_that_cannot_fit(zoo):
+    result = Process(with_little_memory, ["train", str(zoo.config("llama"))]).wait()
+    assert result.status == 0 and result.output.startswith("Warning: a rank of this run needs")

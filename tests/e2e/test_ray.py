@@ -1,0 +1,105 @@
+"""`launcher=ray`, on a real local Ray."""
+
+import json
+import os
+import signal
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+from helpers.faults import fault
+from helpers.processes import ROOT, Process, command, gone, metrics, start, summary
+
+from loomtrain import UserError, cli, load_config
+from loomtrain.errors import INTERRUPTED
+from loomtrain.launch.ray import workers_for
+
+
+@pytest.fixture
+def private(tmp_path):
+    """Variables that keep Ray on this machine."""
+    # Even with usage statistics off, Ray asks the clouds' metadata servers where it is, unless it finds this file.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as short:  # its sockets' paths have a limit
+        yield {
+            "HOME": str(tmp_path),
+            "RAY_TMPDIR": short,
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # which means loopback only, on Linux too
+            "RAY_worker_niceness": "0",  # or the other tests would starve its workers
+            "GLOO_SOCKET_IFNAME": "lo",
+            "PYTHONPATH": str(ROOT / "tests"),
+        }
+
+
+def with_reports_written_down(words):
+    from ray import train
+
+    path = Path("reports").absolute()
+
+    class Writer(train.UserCallback):
+        def after_report(self, run_context, metrics, checkpoint):
+            with path.open("a") as file:
+                print(json.dumps(metrics[0]), file=file)
+
+    plain = train.RunConfig.__init__
+    train.RunConfig.__init__ = lambda config, **settings: plain(config, **settings, callbacks=[Writer()])
+    return cli.main([str(word) for word in words])
+
+
+def losses(run):
+    return [line[key] for key in ("reduced_train_loss", "val_loss") for line in metrics(run, key)]
+
+
+def test_two_workers_report_survive_a_kill_and_give_the_local_losses(zoo, private):
+    words = "train", zoo.config("llama"), "exp_manager.checkpoint_callback_params.every_n_train_steps=1"
+    command(*words, "parallel=dp2", "exp_manager.explicit_log_dir=local")
+    pause = fault("SIGSTOP", "forward", 3, once=True)
+    on_ray = *words, "launcher=ray", "trainer.num_nodes=2", "exp_manager.explicit_log_dir=run", pause
+    driver = Process(with_reports_written_down, on_ray, env=private)
+    driver.until(Path("struck").exists, 400)
+    started = psutil.Process(driver.pid).children(recursive=True)
+    worker = next(each for each in started if "RayTrainWorker" in " ".join(each.cmdline()[:1]))
+    stopped = next(each for each in started if each.status() == psutil.STATUS_STOPPED)
+    worker.kill()
+    stopped.resume()
+    result = driver.wait(400)
+    assert result.status == 0 and gone(started), result.output
+    assert losses("run") == losses("local") and "Resuming after step" in Path("run/log.txt").read_text()
+    assert "Failed to query" not in result.output and "Reporting training result" not in result.output
+    reports = [json.loads(line) for line in Path("reports").read_text().splitlines()]
+    assert reports[-1]["val_loss"] == summary("run")["val_loss"] and "reduced_train_loss" in reports[0]
+
+
+@pytest.mark.slow
+def test_a_signal_to_the_driver_saves_and_a_mistake_is_not_tried_again(zoo, private):
+    words = "train", zoo.config("llama"), "launcher=ray", "parallel=dp2", "exp_manager.explicit_log_dir=run"
+    driver = start(*words, fault("SIGWINCH", "forward", 2, seconds=4), env=private)
+    driver.until(Path("struck").exists, 400)
+    os.kill(driver.pid, signal.SIGINT)
+    assert driver.wait().status == INTERRUPTED and Path("run/checkpoints/step-2").exists()
+    assert command(*words, "seed=1", env=private, status=2).count("trains something else") == 1
+
+
+@pytest.mark.parametrize(
+    ("overrides", "nodes", "expected"),
+    [
+        ("accelerator=auto", [{"CPU": 4}, {"CPU": 96, "GPU": 8}], (1, 8, {"GPU": 8})),
+        ("accelerator=hpu num_nodes=2 devices=2", [{"HPU": 8}], (2, 2, {"HPU": 2})),
+        ("accelerator=tpu", [{"TPU": 4}], (1, 4, {"TPU": 4})),
+        ("accelerator=xla", [{"TPU": 4}], (1, 4, {"TPU": 4})),
+        ("accelerator=xla devices=2", [{"neuron_cores": 32}], (1, 2, {"neuron_cores": 2})),
+        ("accelerator=neuron devices=4", [{"CPU": 4}], (1, 4, {"neuron_cores": 4})),  # the cluster may grow
+        ("accelerator=cpu num_nodes=2", [{"CPU": 8, "GPU": 1}], (2, 1, {"CPU": 4})),
+        ("accelerator=auto num_nodes=4", [{"CPU": 2}], (4, 1, {"CPU": 0.5})),
+    ],
+)
+def test_it_asks_for_the_right_resource(zoo, overrides, nodes, expected):
+    settings = [f"trainer.{each}" for each in overrides.split()] + ["launcher.address=auto", "launcher=ray"]
+    assert workers_for(load_config(zoo.config("llama"), [*settings, "data.global_batch_size=16"]), nodes) == expected
+
+
+def test_a_local_ray_without_the_devices_is_refused(zoo):
+    with pytest.raises(UserError, match="Ray finds 0 GPU here"):
+        workers_for(load_config(zoo.config("llama"), ["trainer.accelerator=cuda"]), [{"CPU": 2}])

@@ -1,0 +1,19 @@
+"""`loomtrain`, on a machine whose /dev and /sys are in ./machine. Its ranks import this file again."""
+
+import sys
+from pathlib import Path
+
+from loomtrain import cli
+from loomtrain.hardware import detect
+
+detect.ROOT = Path("machine").absolute()
+
+if __name__ == "__main__":
+    sys.exit(cli.main())
+else:
+    import torch
+    from plug_in import note
+
+    from loomtrain.devices.base import Device
+
+    Device.torch_device = property(lambda _: torch.device("cpu"), lambda _, place: note("place", str(place)))

@@ -1,0 +1,110 @@
+"""Callbacks that make things go wrong on one rank, named in `trainer.callbacks` as a user's would be."""
+
+import errno
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+from pytorch_lightning import Callback
+
+from loomtrain.checkpoint.state import Snapshot
+from loomtrain.utils.storage import Folder
+
+
+def callbacks(target, **settings):
+    return (
+        "trainer.callbacks=[{"
+        + ",".join(f"{key}:{value}" for key, value in {"_target_": target, **settings}.items())
+        + "}]"
+    )
+
+
+def fault(what, where, step, rank=1, **settings):
+    return callbacks("helpers.faults.Fault", what=what, where=where, step=step, rank=rank, **settings)
+
+
+class Fault(Callback):
+    """Does `what` at `where` in step number `step`, counted from 1. With `once`, not again after a restart."""
+
+    def __init__(self, what, where, step, rank, seconds=0.0, once=False):
+        self.what, self.where, self.step, self.rank, self.seconds, self.once = what, where, step, rank, seconds, once
+        self.now = self.saving = self.times = 0
+
+    def on_train_start(self, trainer, module):
+        if trainer.global_rank != self.rank:
+            return
+        owner, name = {
+            "data": (module.run.task, "sequences"),
+            "forward": (module.model, "forward"),
+            "validation": (module.run.train_step, "evaluate"),
+            "save": (Folder, "write"),
+        }[self.where]
+        original = getattr(owner, name)
+
+        def struck(*args, **kwargs):
+            if (self.saving if self.where == "save" else self.now) == self.step and not (
+                self.once and Path("struck").exists()
+            ):
+                Path("struck").touch()
+                self.times += 1
+                self.strike()
+            return original(*args, **kwargs)
+
+        def write(snapshot, *args):  # in the background it runs during later steps
+            self.saving = snapshot.state["step"]
+            return plain_write(snapshot, *args)
+
+        setattr(owner, name, struck)
+        plain_write, Snapshot.write = Snapshot.write, write
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        self.now = trainer.global_step + 1
+
+    def strike(self):
+        if self.what == "raise":
+            raise ValueError("the planted fault")
+        if self.what == "memory":
+            torch.empty(1 << 60, dtype=torch.uint8)
+        if self.what.startswith("E"):
+            raise OSError(getattr(errno, self.what), os.strerror(getattr(errno, self.what)))
+        os.kill(os.getpid(), getattr(signal, self.what))
+        time.sleep(self.seconds * (self.times == 1))
+
+
+class Poison(Callback):
+    """Puts a NaN into one gradient on rank 1."""
+
+    def __init__(self, steps):
+        self.steps, self.now = steps, 0
+
+    def on_train_start(self, trainer, module):
+        if trainer.global_rank == 1:
+            weight = module.model.blocks["1"].query.weight
+            weight.register_hook(
+                lambda grad: grad.index_fill(0, torch.tensor(0), torch.nan) if self.now in self.steps else grad
+            )
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        self.now = trainer.global_step + 1
+
+
+class History(Callback):
+    """Writes down, for every step of every job of a run, what Lightning told it."""
+
+    def __init__(self):
+        self.seen = []
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, index):
+        self.seen.append((trainer.global_step, trainer.current_epoch, round(outputs["loss"].item(), 4)))
+
+    def on_fit_end(self, trainer, module):
+        if trainer.is_global_zero:
+            Path("history").write_text(repr(self.seen))
+
+    def state_dict(self):
+        return {"seen": self.seen}
+
+    def load_state_dict(self, state):
+        self.seen = state["seen"]

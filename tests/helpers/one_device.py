@@ -1,0 +1,56 @@
+"""A run on one device, inside the test's own process."""
+
+import numpy as np
+import torch
+
+from loomtrain import devices, load_config
+from loomtrain.config.layout import Layout
+from loomtrain.engine.build import build
+from loomtrain.engine.inputs import gather_inputs
+from loomtrain.families.family import Head
+from loomtrain.parallel.mesh import Mesh
+from loomtrain.preflight.verify import gradient_chunks
+
+
+def inputs_of(path, *overrides):
+    return gather_inputs(load_config(path, overrides))
+
+
+def run_of(path, *overrides):
+    config = load_config(path, overrides)
+    device = devices.select(config)
+    device.setup(0, 1)
+    run = build(config, gather_inputs(config), Mesh(Layout(), 0, device, 1, 60))
+    run.buckets.load_params(run.read_initial_weights)
+    return run
+
+
+def gradients_of(run, step=0):
+    """The step's result, and the gradients under `transformers`' names."""
+    result = run.train_step.forward_backward(run.training_batch(step), step)
+    names = run.task.architecture.hugging_face_names
+    return result, {names(chunk.name)[0]: chunk.tensor.clone() for chunk in gradient_chunks(run)}
+
+
+def logits_of(run, batch):
+    model, architecture = run.model.eval(), run.task.architecture
+    with torch.no_grad():
+        out = model(range(architecture.layers), None, batch)
+        return (
+            out if torch.is_tensor(out) else torch.nn.functional.linear(out.hidden, out.output.weight, out.output.bias)
+        )
+
+
+def examples_of(run, step):
+    """A step's examples as rows for the oracle, with the masks that were drawn for them."""
+    task, rows = run.task, []
+    for index in run.sampler.rows(step):
+        [each] = task.sequences(run.inputs.train[index], (run.config.seed, run.sampler.epoch(step), index))
+        row = {"input_ids": each.tokens.tolist()} | (
+            {} if each.types is None else {"token_type_ids": each.types.tolist()}
+        )
+        if task.head is Head.CLASSIFICATION:
+            rows.append(row | {"label": task.classes[each.labels.max()]})
+        else:
+            rows.append(row | {"labels": np.roll(each.labels, task.architecture.causal).tolist()})
+    return rows

@@ -1,0 +1,47 @@
+"""What Trainium, Gaudi and TPU demand of a step, enforced on a CPU."""
+
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from loomtrain.engine.step import StepResult
+
+COLLECTIVES = {"allreduce_", "_allgather_base_", "_reduce_scatter_base_", "broadcast_"}
+WAITS_FOR_THE_DEVICE = {"_local_scalar_dense", "nonzero", "masked_select", "equal"}
+
+
+def allow_only_portable_collectives():
+    """For the rest of this process."""
+    for name in ("send", "recv", "isend", "irecv", "batch_isend_irecv", "all_to_all", "all_to_all_single", "barrier"):
+        setattr(dist, name, None)
+
+
+class Recording(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.operators = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        namespace, _, name = func._schema.name.partition("::")
+        assert namespace != "c10d" or name in COLLECTIVES, f"{name} is not a portable collective"
+        assert name not in WAITS_FOR_THE_DEVICE, f"{name} waits for the device"
+        assert namespace != "loomtrain", "a vendor's compiler cannot see into this operator"
+        # A number that changes would be built into a graph, as a shape is.
+        leaves = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor | int | float)]
+        self.operators.append((name, [x.shape if torch.is_tensor(x) else x for x in leaves]))
+        return func(*args, **(kwargs or {}))
+
+
+def operators_of_two_steps(run, stop):
+    """Of the second step, and of the third, which in the zoo's data is an epoch's short last one."""
+    train_step, steps = run.train_step, []
+    train_step.buckets.load_params(run.read_initial_weights)
+    train_step.optimizer_step(train_step.forward_backward(run.training_batch(0), 0))
+    for step in (1, 2):
+        batch, _ = run.training_batch(step), run.set_learning_rate(step)
+        with Recording() as recording:
+            train_step.optimizer_step(result := train_step.forward_backward(batch, step))
+        assert vars(result).keys() == vars(StepResult(None)).keys(), "the step waited for its loss"
+        steps.append(recording.operators)
+    return [[each[index] for each in run.mesh.cpu.all_gather_object(steps)] for index in (0, 1)]

@@ -1,0 +1,102 @@
+import dataclasses
+from pathlib import Path
+
+import pytest
+from helpers.processes import ROOT
+
+from loomtrain import UserError, load_config
+from loomtrain.config.compose import CONF
+from loomtrain.config.derive import architecture_of
+from loomtrain.config.docs import config_reference
+from loomtrain.config.fingerprint import fingerprint
+from loomtrain.config.load import to_yaml
+
+
+def test_any_key_can_be_overridden_and_the_result_is_frozen(zoo):
+    Path("flat.yaml").write_text(
+        zoo.config("llama").read_text().replace("0.001", "1e-4") + "name: n${trainer.max_restarts}"
+    )
+    config = load_config(
+        "flat", ["model.optim.sched.min_lr=1e-5", "+seed='3'", "trainer.max_steps=1e3", "data.text_column=007"]
+    )
+    assert (config.model.optim.lr, config.model.optim.sched.min_lr, config.seed) == (1e-4, 1e-5, 3)
+    assert (config.trainer.max_steps, config.data.text_column, config.name) == (1000, "007", "n0")
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        config.seed = 4
+
+
+@pytest.mark.parametrize("written", ["lr=1 a/b,c", "'lr=1 a/b,c'"])
+def test_paths_are_the_callers_and_may_hold_anything(written):
+    config = load_config(overrides=[f"exp_manager.resume_from_checkpoint={written}"])
+    assert config.exp_manager.resume_from_checkpoint == str(Path.cwd() / "lr=1 a/b,c")
+
+
+def test_a_file_elsewhere_can_use_our_groups_and_its_own():
+    Path("cluster").mkdir()
+    for name, seed in (("small", 5), ("large", 6)):
+        Path(f"cluster/{name}.yaml").write_text(f"# @package _global_\nseed: {seed}")
+    Path("mine.yaml").write_text(
+        "defaults: [{model: llama3_8b}, {parallel: tp8}, {cluster: small}, _self_]\nmodel: {num_layers: 8}"
+    )
+    config = load_config("mine.yaml")
+    assert (architecture_of(config).layers, config.distributed_strategy.tensor_model_parallel_size, config.seed) == (
+        8,
+        8,
+        5,
+    )
+
+    config = load_config(
+        "mine", ["model.hidden_size=512", "model=llama3_70b", "parallel=tp8_pp4", "optim=sgd", "cluster=large"]
+    )
+    model = architecture_of(config)
+    assert (model.layers, model.hidden_size, config.model.optim.name, config.seed) == (80, 512, "sgd", 6)
+
+
+def test_a_group_replaces_the_choice_of_a_file(zoo):
+    assert load_config(overrides=["parallel=tp2"]).trainer.accelerator == "auto" != load_config().trainer.accelerator
+    config = load_config(zoo.config("llama"), ["model=tiny_llama"])
+    assert (
+        config.model.pretrained is None and architecture_of(config).hidden_size == 128 and config.model.optim.lr == 1e-3
+    )
+
+
+@pytest.mark.parametrize("recipe", sorted(path.stem for path in CONF.glob("*.yaml")))
+def test_every_recipe_loads_and_its_saved_form_means_the_same(zoo, recipe):
+    local = ["model.model_config={model_type:bert}" if "bert" in recipe else "model.model_config={model_type:llama}"]
+    config = load_config(recipe, ["model.pretrained=null", *local * ("hf_" not in recipe and recipe != "quickstart")])
+    Path("config.yaml").write_text(to_yaml(config))
+    assert load_config("config.yaml") == config
+
+
+def test_the_fingerprint_follows_what_is_trained_and_nothing_else():
+    def of(*overrides):
+        return fingerprint(load_config(overrides=overrides))
+
+    same = "parallel=pp2 trainer.max_steps=9 data.micro_batch_size=2 compile.enabled=false trainer.log_every_n_steps=7"
+    assert of(*same.split(), "model.activations_checkpoint_granularity=full", "precision=fp32") == of()
+    different = (
+        "seed=1 model.optim.lr=1 data.global_batch_size=32 model.num_layers=2 data.train_dir=x "
+        "trainer.gradient_clip_val=3"
+    )
+    assert len({of(), *map(of, different.split())}) == 7
+    assert of() == "ef60bd59"  # users' runs are found by it, so it must never change
+
+
+@pytest.mark.parametrize(
+    "content", ["", "a: [", "- a", "seed: 1\nseed: 2", "seed: ${nothing}", "defaults: [{model: none}]"]
+)
+def test_a_broken_file_is_named(content):
+    Path("broken.yaml").write_text(content)
+    with pytest.raises(UserError, match=r"broken\.yaml"):
+        load_config("broken.yaml")
+
+
+def test_keys_without_effect_are_named():
+    [notice] = load_config(
+        overrides=["distributed_strategy.sequence_parallel=false", "model.optim.momentum=0.9"]
+    ).notices
+    assert "sequence_parallel" in notice and "momentum" in notice
+
+
+def test_the_reference_in_the_docs_is_current():
+    assert (ROOT / "docs/config-reference.md").read_text() == config_reference(), "python -m loomtrain.config.docs"

@@ -1,0 +1,158 @@
+"""Attention and dropout kernels."""
+
+import random
+from itertools import pairwise
+
+import pytest
+import torch
+from helpers.oracle import assert_rounding
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
+
+from loomtrain.compilation.blocks import compile_half
+from loomtrain.config import Config
+from loomtrain.devices.cpu import Cpu
+from loomtrain.hardware import detect
+from loomtrain.kernels import cpu_attention
+from loomtrain.kernels.cpu import cpu_kernels
+from loomtrain.kernels.cpu_dropout import dropout
+from loomtrain.kernels.varlen import VarlenAttention, flash_attention, torch_varlen_attn
+
+CPU = torch.device("cpu")
+needs_avx2 = pytest.mark.skipif(not cpu_attention.supported(), reason="needs AVX2")
+
+
+def torchs(lengths, causal):
+    return cpu_kernels(portable=False, own_attention=False).attention(lengths, causal, CPU)
+
+
+def own(lengths, causal):
+    return VarlenAttention(cpu_attention.attention, lambda *_: True)(lengths, causal, CPU)
+
+
+def by_the_book(query, key, value, lengths, causal, factors=1):
+    """All scores at once, in float64. `factors` is (heads, queries, keys)."""
+    query, key, value = (
+        each.double().repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (query, key, value)
+    )
+    seen = torch.block_diag(*(torch.ones(length, length) for length in lengths))
+    scores = torch.einsum("qhs,khs->hqk", query, key) / query.shape[2] ** 0.5
+    weights = scores.masked_fill((seen.tril() if causal else seen) == 0, -torch.inf).softmax(2)
+    return torch.einsum("hqk,khs->qhs", weights * factors, value).flatten(1)
+
+
+def with_gradients(out, inputs):
+    slopes = torch.randn(out.shape, generator=torch.Generator().manual_seed(1))
+    return [out.float(), *torch.autograd.grad(out, inputs, slopes.to(out.dtype))]
+
+
+def kept_by(attend, tokens, heads, rate):
+    """With equal scores and one-hot values, the output shows which keys were kept."""
+    flat, value = torch.zeros(tokens, heads, tokens), torch.eye(tokens)[:, None].expand(-1, heads, -1)
+    return attend(flat, flat, value, rate).view(tokens, heads, tokens).transpose(0, 1) > 0
+
+
+@needs_avx2
+@pytest.mark.parametrize("seed", range(40))
+def test_our_attention_and_its_gradients_equal_the_formula(seed):
+    chance = random.Random(seed)
+    edges = 1, 2, 7, 16, 47, 48, 49, 95, 96, 97, 192, 193  # around those of tiles and blocks
+    lengths = [chance.choice([*edges, chance.randint(1, 250)]) for _ in range(chance.randint(1, 3))]
+    (heads, shared), size = chance.choice([(1, 1), (4, 2), (3, 1), (2, 2)]), chance.choice([1, 6, 16, 20, 64, 128])
+    causal, rate, sharpness = seed % 2 == 0, chance.choice([0.0, 0.3]), chance.choice([1, 1, 8])
+    torch.manual_seed(seed)
+    inputs = [torch.randn(count, sum(lengths), size).transpose(0, 1) for count in (heads, shared, shared)]
+    inputs = [(each * factor).requires_grad_() for each, factor in zip(inputs, (sharpness, 1, 1), strict=True)]
+
+    def ours(*arguments):
+        torch.manual_seed(seed)
+        return own(lengths, causal)(*arguments)
+
+    factors = kept_by(ours, sum(lengths), heads, rate) / (1 - rate)
+    expected = with_gradients(by_the_book(*inputs, lengths, causal, factors if rate else 1), inputs)
+    found = with_gradients(ours(*inputs, rate), inputs)
+    for one, other in zip(found, expected, strict=True):
+        assert (one - other).abs().max() <= 2e-5 * max(1, other.abs().max())
+
+    torch.set_num_threads(3)
+    try:
+        assert all(map(torch.equal, with_gradients(ours(*inputs, rate), inputs), found))
+    finally:
+        torch.set_num_threads(1)
+
+
+@needs_avx2
+@pytest.mark.parametrize("place", range(3))
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_our_attention_hides_no_overflow(place, value):
+    inputs = torch.ones(3, 20, 2, 8)
+    inputs[place, 11, 1, 3] = value
+    assert not own([20], True)(*inputs, 0.0).isfinite().all()
+
+
+@pytest.mark.parametrize("attention", [torchs, pytest.param(own, marks=needs_avx2)])
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_with_dropout_drops_its_share_and_is_right_on_average(attention, causal):
+    torch.manual_seed(0)
+    query, key = torch.randn(2, 12, 2, 12).repeat(1, 1, 2000, 1)
+    value = torch.eye(12)[:, None].expand(-1, 4000, -1)  # so the output is the attention weights
+    attend = attention([5, 4, 3], causal)
+    exact, dropped = (attend(query, key, value, rate).view(12, 2000, 2, 12) for rate in (0.0, 0.25))
+    assert not dropped[exact == 0].any()
+    assert (dropped[exact > 0] == 0).float().mean().item() == pytest.approx(0.25, abs=0.005)
+    torch.testing.assert_close(dropped.mean(1), exact[:, 0], atol=0.05, rtol=0)
+
+
+@needs_avx2
+def test_our_attentions_mask_is_unrelated_between_calls_heads_queries_and_keys():
+    torch.manual_seed(0)
+    masks = torch.stack([kept_by(own([256], False), 256, 4, 0.5) for _ in range(4)])
+    for dim in range(4):
+        for shift in (1, 2, 3) + (8, 48, 96) * (dim > 1):
+            assert (masks == masks.roll(shift, dim)).float().mean().item() == pytest.approx(0.5, abs=0.003)
+
+
+def test_compiled_dropout_draws_anew_and_keeps_each_mask_for_the_backward_pass(tmp_path):
+    def three(x):
+        return dropout(x[0], 0.25), dropout(x[1], 0.25), checkpoint(dropout, x[2], 0.25, use_reentrant=False)
+
+    device, x = Cpu(Config()), torch.ones(3, 99_999, requires_grad=True)
+    compiled, results = compile_half(device, three), []
+    for seed in (0, 0, 1):
+        device.seed(seed)
+        out = torch.stack(compiled(x))
+        assert torch.equal(torch.autograd.grad(out.sum(), x)[0], out)
+        results.append(out)
+    assert torch.equal(results[0], results[1]) and results[0].unique().tolist() == pytest.approx([0, 4 / 3])
+    for one, other in pairwise(torch.cat(results[1:]) == 0):
+        assert (one & other).float().mean().item() == pytest.approx(0.25**2, abs=0.004)
+
+
+def documented_varlen(query, key, value, edges, key_edges, longest, longest_key, *, window_size):
+    assert edges.dtype == torch.int32 and longest == edges.diff().max() and window_size in [(-1, 0), (-1, -1)]
+    parts = ([each[start:stop].transpose(0, 1) for each in (query, key, value)] for start, stop in pairwise(edges))
+    return torch.cat(
+        [scaled_dot_product_attention(*part, is_causal=not window_size[1]) for part in parts], 1
+    ).transpose(0, 1)
+
+
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("place", ["cpu", "cuda"])
+def test_variable_length_attention_equals_padded_rows(place, causal):
+    if place == "cuda" and not (torch.cuda.is_available() and torch_varlen_attn()):
+        pytest.skip("needs a GPU")
+    torch.manual_seed(0)
+    inputs = [torch.randn(12, heads, 16, device=place).bfloat16().requires_grad_() for heads in (4, 2, 2)]
+    kernel = torch_varlen_attn() if place == "cuda" else documented_varlen
+    attend = flash_attention(kernel)([5, 1, 6], causal, torch.device(place))
+    ours, exact = attend(*inputs, 0.0), attend(*(each.float() for each in inputs), 0.0)  # fp32 goes to padded rows
+    gradients = [torch.autograd.grad(each.float().square().sum(), inputs) for each in (ours, exact)]
+    for actual, expected in zip([ours, *gradients[0]], [exact, *gradients[1]], strict=True):
+        assert (actual.float() - expected.float()).norm() < 0.02 * expected.float().norm()
+    assert_rounding(
+        exact[5].cpu(), inputs[2][5].float().repeat_interleave(2, 0).flatten().cpu()
+    )  # it sees itself alone
+
+
+def test_torchs_variable_length_kernel_has_the_form_that_we_call():
+    assert (torch_varlen_attn() is not None) == (detect.release_of("torch") >= (2, 11))
