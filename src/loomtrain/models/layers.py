@@ -67,8 +67,8 @@ class RMSNorm(Checkpointable):
         self.weight, self.eps = meta_parameter(width), eps
 
     def compute(self, x: Tensor) -> Tensor:
-        wide = x.float()
-        return self.weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.eps)).to(x.dtype)
+        # As in `transformers`, the weight is applied after the result has been rounded to the input's type.
+        return self.weight * functional.rms_norm(x, self.weight.shape, eps=self.eps)
 
 
 class CoreAttention(Checkpointable):
