@@ -11,26 +11,27 @@ from loomtrain.parallel.data_parallel import Bucket
 
 
 class LegacyAdamW(torch.optim.AdamW):
-    """NxDT's `adamw_fp32OptState`: eps is added before the bias correction, and weights decay after the update."""
+    """NxDT's `adamw_fp32OptState`: eps is added before the bias correction, and weights decay after the update.
 
-    @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
-        loss = closure() if closure else None
+    That is torch's AdamW without decay and with a rescaled eps, followed by the decay.
+    """
+
+    def __init__(self, params: Any, lr: float, betas: Any, eps: float, weight_decay: float = 0.0) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay, fused=True)
         for group in self.param_groups:
-            eps, decay = group["eps"], group["weight_decay"]
-            learning = [master for master in group["params"] if master.grad is not None]
-            for master in learning:
-                state = self.state[master]
-                if not state:
-                    state.update(step=torch.zeros(()), exp_avg=master * 0, exp_avg_sq=master * 0)
-                state["step"] += 1
-                (first, second), step = group["betas"], state["step"].item()
-                state["exp_avg"].lerp_(master.grad, 1 - first)
-                state["exp_avg_sq"].mul_(second).addcmul_(master.grad, master.grad, value=1 - second)
-                rate = group["lr"] * (1 - second**step) ** 0.5 / (1 - first**step)
-                master.addcdiv_(state["exp_avg"], state["exp_avg_sq"].sqrt().add_(eps), value=-rate)
-                master.mul_(1 - group["lr"] * decay)
-        return loss
+            group.update(late_decay=group["weight_decay"], weight_decay=0.0)
+        self.register_step_pre_hook(LegacyAdamW._rescale_eps)
+        self.register_step_post_hook(LegacyAdamW._decay)
+
+    def _rescale_eps(self: Any, *_: Any) -> None:
+        step = 1 + next((float(state["step"]) for state in self.state.values() if state), 0)
+        for group in self.param_groups:
+            group["eps"] = self.defaults["eps"] / (1 - group["betas"][1] ** step) ** 0.5
+
+    def _decay(self: Any, *_: Any) -> None:
+        for group in self.param_groups:
+            for master in (master for master in group["params"] if master.grad is not None):
+                master.mul_(1 - group["lr"] * group["late_decay"])
 
 
 def _fused_adam(groups: list[dict[str, Any]], lr: float, betas: Any, eps: float) -> Any:
