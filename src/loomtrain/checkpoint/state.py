@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from pathlib import PurePosixPath
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from loomtrain.utils.storage import Folder
 
 STATE = "state.json"
 WEIGHTS = "weights/"
-TOKENIZER = "tokenizer."  # before the name of each of its files
+_MODEL_FILE = "tokenizer."  # before the name of each file that an export copies
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,11 @@ class Snapshot:
             for name, content in (self.files | {STATE: json.dumps(self.state, indent=1).encode()}).items():
                 checksums[name] = folder.write(name, lambda content=content: [content])  # type: ignore[misc]
             write_manifest(folder, checksums)
+
+
+def stored_name(model_file: str) -> str:
+    """A checkpoint has no subfolders."""
+    return _MODEL_FILE + model_file.replace("/", "%2F")
 
 
 def with_prefix(prefix: str, chunks: Any) -> list[TensorChunk]:
@@ -80,9 +86,21 @@ class Checkpoint:
     def head(self) -> Head:
         return Head.CLASSIFICATION if self.state["model"]["classifies"] else Head.LM
 
-    def tokenizer_files(self) -> dict[str, bytes]:
-        names = [name for name in json.loads(self.folder.read(MANIFEST))["files"] if name.startswith(TOKENIZER)]
-        return {name.removeprefix(TOKENIZER): self.folder.read(name) for name in names if "/" not in name}
+    def model_files(self) -> dict[str, bytes]:
+        """By relative path, which never leaves the folder that they are written to."""
+        names = [name for name in json.loads(self.folder.read(MANIFEST))["files"] if name.startswith(_MODEL_FILE)]
+        paths = {
+            name: PurePosixPath(name.removeprefix(_MODEL_FILE).replace("%2F", "/")) for name in names if "/" not in name
+        }
+        safe = {name: path for name, path in paths.items() if not path.is_absolute() and ".." not in path.parts}
+        return {str(path): self.folder.read(name) for name, path in safe.items()}
+
+    def weight(self, name: str) -> torch.Tensor:
+        """A full parameter, in fp32, by its first name."""
+        return self.tensors.full_tensor(WEIGHTS + name)
+
+    def has_weight(self, name: str) -> bool:
+        return WEIGHTS + name in self.tensors.index
 
     def has(self, chunk: TensorChunk) -> bool:
         return WEIGHTS + chunk.name in self.tensors.index

@@ -1,4 +1,3 @@
-import shutil
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
@@ -46,7 +45,7 @@ def _ours(source: str, out: Path, arguments: Namespace) -> object:
 def _nxdt(source: Path, out: Path, arguments: Namespace) -> object:
     from loomtrain.checkpoint.nxdt.convert import convert
     from loomtrain.checkpoint.nxdt.reader import NxdtFiles
-    from loomtrain.engine.inputs import new_task
+    from loomtrain.engine.datasets import new_task
 
     described = Path(arguments.config or source / "config.json")
     if not described.is_file():
@@ -58,8 +57,8 @@ def _nxdt(source: Path, out: Path, arguments: Namespace) -> object:
         architecture, tokenizer = task.architecture, task.tokenizer
     with atomic_folder(out) as folder:
         written = convert(NxdtFiles(source), architecture, folder, arguments.dtype or "float32")
-        for path in tokenizer.files if tokenizer else ():
-            shutil.copyfile(path, folder / path.name)
+        if tokenizer:
+            tokenizer.copy_to(folder)
     if written.kv_heads != architecture.kv_heads:
         console.say(f"The copies of its key/value heads differ, so all {written.kv_heads} are kept as heads.")
     return source

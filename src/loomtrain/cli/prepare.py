@@ -20,7 +20,7 @@ def main(arguments: Namespace) -> int:
     out = require_new(arguments.out)
     config = config_from(arguments, lambda config: [*problems_of(config, None), *data_problems(config)])
     from loomtrain.data.save import save_dataset
-    from loomtrain.engine.inputs import new_task, source_of
+    from loomtrain.engine.datasets import new_task, source_of
 
     task = new_task(config)
     if task.sequences_in_example > 1 or config.data.data_prefix or config.model_alignment_strategy.sft:

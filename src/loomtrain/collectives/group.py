@@ -47,3 +47,6 @@ class Group:
         if self.size > 1:
             dist.broadcast_object_list(value, self.ranks[0], group=self.handle)
         return value[0]
+
+
+ALONE = Group([0], 0)

@@ -105,6 +105,8 @@ def translate(values: dict[str, Any], problems: dict[str, str]) -> Translation:
         _megatron_model(file)
     if source == "hf" and not file.get(_ALIGNMENT):
         file.default("data.shuffle", False)
+    if source and file.get(_ALIGNMENT):
+        file.default("data.always_add_bos", True)
     _tokenizer(file)
     _precision(file)
     _training(file)

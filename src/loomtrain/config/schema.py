@@ -151,6 +151,13 @@ class Data:
     chat_template: str | None = setting(
         None, "A Jinja template, or its file, in place of the tokenizer's.", path="if present"
     )
+    chat_template_kwargs: dict[str, Any] | None = setting(
+        None, "Variables for the template, such as `enable_thinking`."
+    )
+    always_add_bos: bool = setting(
+        False, "Start a fine-tuning text with BOS even if the tokenizer adds none. True in NxDT's files.", free=True
+    )
+    split_special_tokens: bool = setting(False, "Tokenize control tokens in the data, such as `</s>`, as plain text.")
     data_prefix: tuple[float | str, ...] | None = setting(
         None, "Megatron data: alternating weights and `.bin`/`.idx` prefixes.", path=True, above=0
     )

@@ -159,3 +159,9 @@ def ignored_keys(config: Config) -> list[str]:
         "data.tokenizer.vocab_size": (data.tokenizer.type or model.pretrained) and data.tokenizer.vocab_size,
     }
     return [key for key, is_ignored in ignored.items() if is_ignored]
+
+
+def unused_data_keys(config: Config, used: set[str]) -> list[str]:
+    """A notice of the keys that are set for reading data, and that the task did not use on this data."""
+    unused = [key for key in ("data.chat_template",) if config.data.chat_template and key not in used]
+    return [f"These keys have no effect on this data: {', '.join(unused)}."] if unused and used else []

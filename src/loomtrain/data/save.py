@@ -36,6 +36,4 @@ def save_dataset(rows: Rows, out: Path, classes: tuple[str, ...], tokenizer: Tok
         Dataset.from_file(str(draft)).save_to_disk(str(folder))
         shutil.rmtree(draft.parent)
         if tokenizer:
-            (folder / "tokenizer").mkdir()
-            for path in tokenizer.files:
-                shutil.copyfile(path, folder / "tokenizer" / path.name)
+            tokenizer.copy_to(folder / "tokenizer")

@@ -41,8 +41,13 @@ class Tokenizer:
         return json.loads((self.folder / _METADATA).read_bytes())
 
     @property
-    def files(self) -> list[Path]:
-        return sorted(path for path in self.folder.iterdir() if path.name != _METADATA)
+    def files(self) -> dict[str, Path]:
+        """By relative path."""
+        paths = sorted(path for path in self.folder.rglob("*") if path.is_file() and path.name != _METADATA)
+        return {path.relative_to(self.folder).as_posix(): path for path in paths}
+
+    def copy_to(self, folder: Path) -> None:
+        shutil.copytree(self.folder, folder, ignore=shutil.ignore_patterns(_METADATA), dirs_exist_ok=True)
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         """With no special tokens."""

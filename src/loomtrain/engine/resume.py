@@ -8,7 +8,7 @@ from typing import Any
 from loomtrain import models
 from loomtrain.checkpoint.hf.load import match_pretrained
 from loomtrain.checkpoint.manager import CheckpointManager, open_checkpoint
-from loomtrain.checkpoint.state import TOKENIZER, Checkpoint, Snapshot, optimizer_state, weight_chunks
+from loomtrain.checkpoint.state import Checkpoint, Snapshot, optimizer_state, stored_name, weight_chunks
 from loomtrain.config.fingerprint import differences, fingerprinted_settings
 from loomtrain.config.load import to_yaml
 from loomtrain.config.registry import validation_metrics
@@ -51,8 +51,8 @@ def snapshot(run: Run, train_state: TrainState, with_optimizer: bool = True) -> 
         "trains": fingerprinted_settings(run.config),
     }
     files = {"config.yaml": to_yaml(run.config).encode()} | reference_files(run)
-    if task.tokenizer and run.mesh.rank == 0:
-        files |= {TOKENIZER + path.name: path.read_bytes() for path in task.tokenizer.files}
+    if run.mesh.rank == 0:
+        files |= {stored_name(name): content for name, content in run.inputs.model_files().items()}
     return Snapshot(weight_chunks(buckets) + optimizer_chunks, state, files)
 
 

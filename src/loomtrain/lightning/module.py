@@ -96,6 +96,7 @@ class Module(LightningModule):
         if self.interrupted:
             self.trainer.should_stop = True
         elif not self.trainer.sanity_checking:
+            self.sums[1] = max(self.sums[1], 1)
             loss = run.task.unflatten(self.sums)
             metrics = {"loss": loss.total / loss.count, **run.task.compute_metrics(loss)}
             self.train_state.validation = {

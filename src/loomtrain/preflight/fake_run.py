@@ -19,7 +19,8 @@ from loomtrain.data import IGNORE, MicroBatch, Sequence, Source
 from loomtrain.data.batch import collate
 from loomtrain.devices.base import Device
 from loomtrain.engine.build import build
-from loomtrain.engine.inputs import Inputs, source_of, tokenizer_of
+from loomtrain.engine.datasets import source_of, tokenizer_of
+from loomtrain.engine.inputs import Inputs
 from loomtrain.engine.run import Run
 from loomtrain.errors import UserError
 from loomtrain.families.family import Head

@@ -52,7 +52,9 @@ class Task(ABC):
         self.config, self.architecture, self.tokenizer = config, architecture, tokenizer
         self.seq_length = seq_length_of(config, architecture)
         self.notices: list[str] = []  # for the user, at start-up
-        self.digests: dict[str, str] = {}  # of each split's tokens
+        self.digests: dict[str, str] = {}  # of each split's tokens; a resume compares all that start with "train"
+        self.used_keys: set[str] = set()  # of the config, in reading this data; the user is told of the others
+        self.corrections: list[str] = []  # how this version reads this data differently than version 0.1 did
 
     @abstractmethod
     def read(self, source: Source) -> Rows:
@@ -100,7 +102,7 @@ class Task(ABC):
         total, count, *rest = np.asarray(values)
         parts = np.split(rest, np.cumsum([math.prod(shape) for shape in self.sum_shapes.values()]))
         sums = {name: part.reshape(shape) for (name, shape), part in zip(self.sum_shapes.items(), parts, strict=False)}
-        return Loss(total, max(count, 1), sums)  # the count can be 0: a few short texts may have no masked token
+        return Loss(total, count, sums)
 
     @property
     def flat_size(self) -> int:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from loomtrain import models
 from loomtrain.checkpoint.hf.write import SHARD_BYTES, LazyTensor, write_json, write_model, write_safetensors
-from loomtrain.checkpoint.state import WEIGHTS, Checkpoint
+from loomtrain.checkpoint.state import Checkpoint
 from loomtrain.families.architecture import Architecture
 from loomtrain.families.family import Head
 from loomtrain.models.lora import Lora
@@ -21,13 +21,14 @@ def export(checkpoint: Checkpoint, out: Path, dtype: str | None = None, shard_by
 
     def merged(name: str) -> Tensor:
         module, _, leaf = name.rpartition(".")
-        if lora and leaf == "weight" and f"{WEIGHTS}{module}.lora_b" in checkpoint.tensors.index:
+        if lora and leaf == "weight" and checkpoint.has_weight(f"{module}.lora_b"):
             return read(name).addmm_(read(f"{module}.lora_b"), read(f"{module}.lora_a"), alpha=lora.alpha / lora.rank)
         return read(name)
 
     with atomic_folder(out) as folder:
         write_model(folder, _model(checkpoint, None), merged, dtype or checkpoint.state["model"]["dtype"], shard_bytes)
-        for name, content in checkpoint.tokenizer_files().items():
+        for name, content in checkpoint.model_files().items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(content)
 
 
@@ -77,4 +78,4 @@ def _stored_names(model: models.Model) -> dict[str, str]:
 
 
 def _read(checkpoint: Checkpoint, stored: dict[str, str], name: str) -> Tensor:
-    return checkpoint.tensors.full_tensor(WEIGHTS + stored[name])
+    return checkpoint.weight(stored[name])
