@@ -69,6 +69,7 @@ class Trainer:
     max_restarts: int = setting(0, "How often a failed one-node job restarts from its last checkpoint.", least=0)
     shutdown_timeout: float = setting(600.0, "Seconds to finish the step and save after a signal.", above=0)
     hang_timeout: float = setting(1800.0, "Seconds that a rank waits for another before the job fails.", above=0)
+    node_timeout: float = setting(30.0, "Seconds of silence after which another node counts as lost.", above=0)
     deterministic: bool = setting(False, "Make runs bit-for-bit repeatable. Always true on a CPU.")
     profile_steps: int | tuple[int, int] | None = setting(
         None, "Profile this many steps after the first, or steps `[FIRST,LAST]`, into `profile/`.", least=1, unset=[0]
