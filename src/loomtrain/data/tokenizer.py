@@ -49,9 +49,11 @@ class Tokenizer:
     def copy_to(self, folder: Path) -> None:
         shutil.copytree(self.folder, folder, ignore=shutil.ignore_patterns(_METADATA), dirs_exist_ok=True)
 
-    def encode(self, texts: list[str]) -> list[list[int]]:
-        """With no special tokens."""
-        return self.hf(texts, add_special_tokens=False, return_attention_mask=False)["input_ids"]
+    def encode(self, texts: list[str], split_special_tokens: bool = False) -> list[list[int]]:
+        """With no special tokens added. One that a text spells out is that token, unless it is split as text."""
+        options = {"add_special_tokens": False, "return_attention_mask": False}
+        split = split_special_tokens or self.hf.split_special_tokens
+        return self.hf(texts, split_special_tokens=split, **options)["input_ids"]
 
 
 def load_tokenizer(source: str) -> Tokenizer | None:

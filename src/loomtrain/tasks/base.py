@@ -144,5 +144,8 @@ class Task(ABC):
                 f"{metadata[TRUNCATED]:,} of the {metadata.get('examples', len(cache)):,} rows of {source.location} "
                 f"were truncated to {self.seq_length} tokens."
             )
+        self.used_keys |= source.used_keys()
+        self.notices += [notice for notice in source.notices() if notice not in self.notices]
+        self.corrections += [change for change in source.corrections() if change not in self.corrections]
         self.digests[source.split] = metadata["digest"]
         return cache

@@ -42,6 +42,26 @@ class Source:
         names = None if dataset is None else str(dataset.features)
         return [[(file.suffix, file_digest(file)) for file in files], names, self.limit, vars(self.dialect)]
 
+    def used_keys(self) -> set[str]:
+        """The settings that have a say in these rows."""
+        tables = self.dataset is None and any(map(self._is_table, self._files))
+        return {"data.dev_choose_samples", *["data.column_names", "data.delimiter", "data.quoting"] * tables}
+
+    def notices(self) -> list[str]:
+        """Which files are read, where the location does not say."""
+        if self.dataset is not None or self.location.startswith("builtin:") or Path(self.location).is_file():
+            return []
+        return [f"Read from {self.location}: {short_list(file.name for file in self._files)}."]
+
+    def corrections(self) -> list[str]:
+        """How these rows may differ from those that version 0.1 read."""
+        return []
+
+    def _is_table(self, file: Path) -> bool:
+        suffix = file.suffix.lower()
+        declared = bool(self.dialect.columns or self.dialect.delimiter)
+        return suffix in (".csv", ".tsv") or (declared and suffix not in _READERS)
+
     def class_names(self, column: str) -> list[str] | None:
         """The names of a `ClassLabel` column."""
         if self.dataset is not None:
@@ -88,7 +108,7 @@ class Source:
             suffix = file.suffix.lower()
             if suffix in _READERS:
                 yield from _READERS[suffix](file)
-            elif suffix in (".csv", ".tsv") or self.dialect.columns or self.dialect.delimiter:
+            elif self._is_table(file):
                 yield from read_delimited(file, self.dialect)
             elif suffix in _TEXT_SUFFIXES or suffix[1:].isdigit():
                 yield from readers.read_text(file)
