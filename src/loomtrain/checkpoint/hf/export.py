@@ -1,4 +1,4 @@
-"""A checkpoint to a Hugging Face folder, and its LoRA adapter to PEFT's form, in one process."""
+"""A checkpoint to a Hugging Face folder, and its LoRA adapter to PEFT's form."""
 
 from functools import partial
 from pathlib import Path
@@ -6,16 +6,31 @@ from pathlib import Path
 from torch import Tensor
 
 from loomtrain import models
-from loomtrain.checkpoint.hf.write import SHARD_BYTES, LazyTensor, write_json, write_model, write_safetensors
+from loomtrain.checkpoint.hf.shared_folder import Write, write_together
+from loomtrain.checkpoint.hf.write import (
+    SHARD_BYTES,
+    LazyTensor,
+    json_bytes,
+    model_writes,
+    write_file,
+    write_safetensors,
+)
 from loomtrain.checkpoint.state import Checkpoint
+from loomtrain.collectives.group import ALONE, Group
 from loomtrain.families.architecture import Architecture
 from loomtrain.families.family import Head
 from loomtrain.models.lora import Lora
 from loomtrain.utils.files import atomic_folder
 
 
-def export(checkpoint: Checkpoint, out: Path, dtype: str | None = None, shard_bytes: int = SHARD_BYTES) -> None:
-    """With any adapter merged in. `dtype` defaults to the one that the run computed in."""
+def export(
+    checkpoint: Checkpoint, out: Path, dtype: str | None = None, shard_bytes: int = SHARD_BYTES, group: Group = ALONE
+) -> None:
+    """With any adapter merged in. `dtype` defaults to the one that the run computed in. All of `group` call this."""
+    write_together(out, partial(_writes, checkpoint, dtype, shard_bytes), group)
+
+
+def _writes(checkpoint: Checkpoint, dtype: str | None, shard_bytes: int) -> list[Write]:
     lora, adapted = _lora(checkpoint), _model(checkpoint, _lora(checkpoint))
     read = partial(_read, checkpoint, _stored_names(adapted))
 
@@ -25,11 +40,12 @@ def export(checkpoint: Checkpoint, out: Path, dtype: str | None = None, shard_by
             return read(name).addmm_(read(f"{module}.lora_b"), read(f"{module}.lora_a"), alpha=lora.alpha / lora.rank)
         return read(name)
 
-    with atomic_folder(out) as folder:
-        write_model(folder, _model(checkpoint, None), merged, dtype or checkpoint.state["model"]["dtype"], shard_bytes)
+    def others(folder: Path) -> None:
         for name, content in checkpoint.model_files().items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(content)
+            write_file(name, content, folder)
+
+    dtype = dtype or checkpoint.state["model"]["dtype"]
+    return [*model_writes(_model(checkpoint, None), merged, dtype, shard_bytes), others]
 
 
 def export_adapter(checkpoint: Checkpoint, out: Path) -> None:
@@ -60,8 +76,8 @@ def export_adapter(checkpoint: Checkpoint, out: Path) -> None:
         "modules_to_save": family.classifier_modules if classifies else None,
     }
     with atomic_folder(out) as folder:
-        write_safetensors(folder / "adapter_model.safetensors", tensors, "float32")
-        write_json(folder / "adapter_config.json", settings)
+        write_safetensors("adapter_model.safetensors", tensors, "float32", folder)
+        write_file("adapter_config.json", json_bytes(settings), folder)
 
 
 def _lora(checkpoint: Checkpoint) -> Lora | None:

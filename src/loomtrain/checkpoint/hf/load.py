@@ -1,6 +1,7 @@
 """Weights from a Hugging Face folder, a slice at a time."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -8,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 from loomtrain.errors import UserError, short_list
 from loomtrain.models import Model
 from loomtrain.parallel.sharding import TensorChunk
+from loomtrain.utils.files import digest, file_digest
 from loomtrain.utils.hub import weight_files
 
 _BUFFERS = ("position_ids", "inv_freq")  # older files store these, though they are not weights
@@ -23,8 +25,15 @@ class Stored:
 
 @dataclass(frozen=True)
 class Pretrained:
+    source: str
+    files: tuple[Path, ...]  # that hold its weights
     found: dict[str, Stored]  # by our names; the rest of the model is initialized from the seed
     notice: str | None
+
+    @cached_property
+    def digest(self) -> str:
+        """Of the weights' content, wherever they lie."""
+        return digest([file_digest(path) for path in self.files])
 
     def read(self, chunk: TensorChunk) -> None:
         stored = self.found[chunk.name]
@@ -34,7 +43,8 @@ class Pretrained:
 
 def match_pretrained(source: str, model: Model, keep_classifier: bool) -> Pretrained:
     """Pair a whole model's parameters with the tensors of `source`, without reading any."""
-    stored, found, missing = _index(source), {}, []
+    files = tuple(weight_files(source))
+    stored, found, missing = _index(files), {}, []
     aliases = model.aliases()
     for name, parameter in model.named_parameters():
         names = [theirs for alias in aliases[name] for theirs in model.architecture.hugging_face_names(alias)]
@@ -54,12 +64,12 @@ def match_pretrained(source: str, model: Model, keep_classifier: bool) -> Pretra
     unused = [name for name in stored if not name.endswith(_BUFFERS)]
     kinds = {"newly initialized": missing, "unused": unused}
     parts = [f"{title}: {short_list(names, 4)}" for title, names in kinds.items() if names]
-    return Pretrained(found, f"Weights of {source}, {'; '.join(parts)}." if parts else None)
+    return Pretrained(source, files, found, f"Weights of {source}, {'; '.join(parts)}." if parts else None)
 
 
-def _index(source: str) -> dict[str, Stored]:
+def _index(files: tuple[Path, ...]) -> dict[str, Stored]:
     stored = {}
-    for path in weight_files(source):
+    for path in files:
         try:
             with safe_open(path, "pt") as file:
                 for key in file.keys():  # noqa: SIM118

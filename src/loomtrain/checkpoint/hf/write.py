@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from loomtrain.checkpoint.hf.shared_folder import Write
 from loomtrain.checkpoint.tensors import raw_bytes
 from loomtrain.models import Model
+from loomtrain.utils.files import sync
 
 SHARD_BYTES = 5 * 10**9
 _DTYPES = {"float32": (torch.float32, "F32"), "bfloat16": (torch.bfloat16, "BF16")}
@@ -25,8 +27,8 @@ class LazyTensor:
     make: Callable[[], Tensor]
 
 
-def write_model(folder: Path, model: Model, make: Callable[[str], Tensor], dtype: str, shard_bytes: int) -> None:
-    """The config and weights of a meta model, whose parameters `make` gives by name."""
+def model_writes(model: Model, make: Callable[[str], Tensor], dtype: str, shard_bytes: int) -> list[Write]:
+    """One for each file of the config and weights of a meta model, whose parameters `make` gives by name."""
     shards: list[dict[str, LazyTensor]] = [{}]
     filled = total = 0
     for name, parameter in model.named_parameters():
@@ -39,23 +41,30 @@ def write_model(folder: Path, model: Model, make: Callable[[str], Tensor], dtype
         filled, total = filled + size, total + size
 
     files = [f"model-{number:05}-of-{len(shards):05}.safetensors" for number in range(1, len(shards) + 1)]
-    for file, shard in zip(files, shards, strict=True):
-        write_safetensors(folder / (file if len(shards) > 1 else "model.safetensors"), shard, dtype)
+    named = dict(zip(files if len(shards) > 1 else ["model.safetensors"], shards, strict=True))
+    writes: list[Write] = [partial(write_safetensors, file, shard, dtype) for file, shard in named.items()]
     if len(shards) > 1:
-        weight_map = {name: file for file, shard in zip(files, shards, strict=True) for name in shard}
+        weight_map = {name: file for file, shard in named.items() for name in shard}
         index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-        write_json(folder / "model.safetensors.index.json", index)
+        writes.append(partial(write_file, "model.safetensors.index.json", json_bytes(index)))
     stale = ("torch_dtype", "transformers_version", "_name_or_path", "problem_type", "num_labels")
     config = {key: value for key, value in model.architecture.hf.items() if key not in stale}
     hf_class = model.architecture.family.classes[model.head_kind]
-    write_json(folder / "config.json", config | {"architectures": [hf_class], "dtype": dtype})
+    config |= {"architectures": [hf_class], "dtype": dtype}
+    return [*writes, partial(write_file, "config.json", json_bytes(config))]
 
 
-def write_json(path: Path, content: Any) -> None:
-    path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
+def json_bytes(content: Any) -> bytes:
+    return (json.dumps(content, indent=2, sort_keys=True) + "\n").encode()
 
 
-def write_safetensors(path: Path, tensors: dict[str, LazyTensor], dtype: str) -> None:
+def write_file(name: str, content: bytes, folder: Path) -> None:
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    (folder / name).write_bytes(content)
+    sync(folder / name)
+
+
+def write_safetensors(file_name: str, tensors: dict[str, LazyTensor], dtype: str, folder: Path) -> None:
     """The library's writer wants all of a file's tensors in memory at once."""
     kind, code = _DTYPES[dtype]
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
@@ -65,7 +74,8 @@ def write_safetensors(path: Path, tensors: dict[str, LazyTensor], dtype: str) ->
         header[name] = {"dtype": code, "shape": tensor.shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
+    with (folder / file_name).open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for tensor in tensors.values():
             file.write(raw_bytes(tensor.make().to(kind)))
+    sync(folder / file_name)

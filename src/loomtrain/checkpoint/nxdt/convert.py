@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from loomtrain import models
-from loomtrain.checkpoint.hf.write import SHARD_BYTES, write_model
+from loomtrain.checkpoint.hf.write import SHARD_BYTES, model_writes
 from loomtrain.checkpoint.nxdt.reader import NxdtFiles
 from loomtrain.errors import UserError
 from loomtrain.families.architecture import Architecture
@@ -43,7 +43,8 @@ def convert(files: NxdtFiles, architecture: Architecture, folder: Path, dtype: s
             raise UserError(f"{files.folder} has {theirs} as {list(tensor.shape)}, but the model needs {list(shape)}.")
         return tensor
 
-    write_model(folder, model, make, dtype, SHARD_BYTES)
+    for write in model_writes(model, make, dtype, SHARD_BYTES):
+        write(folder)
     return architecture
 
 
