@@ -1,18 +1,25 @@
 """Local files that several processes share: the cache, and atomic writes."""
 
+import errno
 import fcntl
+import hashlib
 import json
 import mmap
 import os
 import shutil
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import xxhash
 from filelock import FileLock
+
+from loomtrain.errors import UserError
+from loomtrain.utils import console
 
 _BLOCK = 1 << 23
 
@@ -82,7 +89,7 @@ def atomic_folder(path: Path) -> Iterator[Path]:
     draft.mkdir(parents=True)
     try:
         yield draft
-        for file in draft.iterdir():
+        for file in draft.rglob("*"):
             sync(file)
         shutil.rmtree(path, ignore_errors=True)
         draft.rename(path)
@@ -95,27 +102,66 @@ def digest(value: Any) -> str:
 
 
 def file_digest(path: Path) -> str:
-    """A hash of the content. It is remembered until the file changes, so a large corpus is read once."""
+    """A hash of the content. That of a large file is cached until the file changes, so one process reads it, once."""
+
+    def read() -> str:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+
     stat = path.stat()
-    memo = cache_root() / "digests" / digest([str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
-    if memo.exists():
-        return memo.read_text()
-    content = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 22):
-            content.update(chunk)
-    if time.time() - stat.st_ctime > 2:  # a file this fresh could change again within one tick of its clock
-        memo.parent.mkdir(parents=True, exist_ok=True)
-        atomic_write(memo, content.hexdigest())
-    return content.hexdigest()
+    if stat.st_size < _BLOCK or time.time() - stat.st_ctime < 2:  # so fresh, it could change within a tick of its clock
+        return read()
+    stamp = [str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+    return (cached("checksums", stamp, lambda folder: (folder / "digest").write_text(read())) / "digest").read_text()
 
 
-def cached(kind: str, cache_key: Any, make: Callable[[Path], None]) -> Path:
+def cached(kind: str, cache_key: Any, make: Callable[[Path], Any]) -> Path:
     """The cache's folder for `cache_key`. One process fills it through `make`; the others wait."""
     folder = cache_root() / kind / digest(cache_key)
-    if not folder.exists():
+    if _is_complete(folder):
+        return folder
+    if not _is_writable(folder.parent):
+        folder = _spare_cache() / kind / folder.name
+    try:
         with FileLock(folder.with_suffix(".lock")):
-            if not folder.exists():
+            if not _is_complete(folder):
                 with atomic_folder(folder) as draft:
                     make(draft)
+                    atomic_write(folder.with_suffix(".sizes"), _sizes(draft))
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise UserError(
+            f"The cache {cache_root()} is full. Free some space, or move it: LOOMTRAIN_CACHE=DIR"
+        ) from error
+    return folder
+
+
+def _sizes(folder: Path) -> str:
+    return digest({str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()})
+
+
+def _is_complete(folder: Path) -> bool:
+    """A clean-up script or an interrupted copy may have removed or truncated some of its files."""
+    try:
+        return folder.is_dir() and folder.with_suffix(".sizes").read_bytes() == _sizes(folder).encode()
+    except OSError:
+        return False
+
+
+def _is_writable(folder: Path) -> bool:
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+        return True
+    return False
+
+
+@cache
+def _spare_cache() -> Path:
+    folder = Path(tempfile.gettempdir(), f"loomtrain-cache-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if folder.lstat().st_uid != os.getuid():  # the cache holds machine code
+        raise UserError(f"The cache {cache_root()} cannot be written. Name another folder: LOOMTRAIN_CACHE=DIR")
+    console.say(f"The cache {cache_root()} cannot be written, so a temporary one is used. Set LOOMTRAIN_CACHE=DIR.")
     return folder
