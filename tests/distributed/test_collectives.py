@@ -2,6 +2,7 @@
 
 import os
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -38,3 +39,21 @@ def exchanged_apart(run, stop):
 def test_ranks_gather_and_scatter_with_shared_memory_or_without(zoo, work, shared):
     words = zoo.config("llama"), "trainer.devices=3", "data.global_batch_size=6", "data.micro_batch_size=1"
     assert on_ranks(words, work) == [(True, shared)] * 3
+
+
+def objects_exchanged(run, stop):
+    group, rank = run.mesh.cpu, run.mesh.rank
+    large = bytes([rank]) * 9_000_000  # more than the store takes as one value
+    assert [each[-1] for each in group.all_gather_object(large)] == [0, 1, 2]
+    assert group.broadcast_object(lambda: rank + 5) == 5
+    if rank:
+        assert group.subgroup("pair", [1, 2]).all_gather_object(rank) == [1, 2]
+    with pytest.raises(FileNotFoundError):
+        group.all_succeed(lambda: Path("." if rank < 2 else "missing").stat())
+    backends = [type(each).__name__ for each in (group, run.mesh.checkpoint)]
+    return group.all_gather_object(rank), backends
+
+
+def test_python_objects_go_through_the_store(zoo):
+    words = zoo.config("llama"), "trainer.devices=3", "data.global_batch_size=6", "data.micro_batch_size=1"
+    assert on_ranks(words, objects_exchanged) == ([0, 1, 2], ["StoreGroup"] * 2)

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch import Tensor
 
+from loomtrain.errors import RunError, UserError
+
 T = TypeVar("T")
 
 
@@ -26,7 +28,7 @@ class Group:
             dist.all_reduce(tensor, op, group=self.handle)
         return tensor
 
-    # The rest send Python objects, and need a gloo group.
+    # The rest send Python objects, and need a gloo group or a StoreGroup.
 
     def all_gather_object(self, value: T) -> list[T]:
         values = [value] * self.size
@@ -47,6 +49,18 @@ class Group:
         if self.size > 1:
             dist.broadcast_object_list(value, self.ranks[0], group=self.handle)
         return value[0]
+
+    def all_succeed(self, action: Callable[[], T]) -> T:
+        """Every rank calls `action`. If one meets an error that a user can cause, all of them raise it."""
+        result: Any = None
+        try:
+            result, error = action(), None
+        except (UserError, RunError, OSError) as raised:
+            error = raised
+        errors = self.gather_object(error)
+        if first := self.broadcast_object(lambda: next(filter(None, errors), None)):
+            raise error or first
+        return result
 
 
 ALONE = Group([0], 0)

@@ -46,7 +46,8 @@ def provide_reference(run: Run, checkpoint: Checkpoint | None, initial_weights: 
                 run.train_step.evaluate(run.micro_batches(rows, indices, (key,)))
                 bar.advance(progress, len(indices))
     task.measuring = False
-    run.mesh.cpu.all_reduce(task.reference.mul_(run.train_step.reports_loss))
+    mine = task.reference.mul_(run.train_step.reports_loss).to(run.device.torch_device)
+    task.reference = run.mesh.world.all_reduce(mine).cpu()
 
 
 def _file_name(run: Run) -> str:

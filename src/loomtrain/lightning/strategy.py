@@ -52,16 +52,17 @@ class MeshStrategy(Strategy):
         return ways.get(name, values.float().mean)(0)
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        votes = self.mesh.cpu.all_gather_object(decision)
-        return min(votes) if all else max(votes)
+        votes = self.mesh.cpu.gather_object(decision)
+        return self.mesh.cpu.broadcast_object(lambda: min(votes) if all else max(votes))
 
     def barrier(self, name: str | None = None) -> None:
         # Lightning's SIGTERM handler hangs when only one rank is signalled. This is its first call after setting it.
         self.stop.install_handlers()
-        self.mesh.cpu.all_reduce(torch.zeros(1))
+        self.mesh.cpu.all_succeed(bool)
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
-        return self.mesh.cpu.all_gather_object(obj if self.mesh.rank == src else None)[src]
+        values = self.mesh.cpu.gather_object(obj if self.mesh.rank == src else None) if src else [obj]
+        return self.mesh.cpu.broadcast_object(lambda: values[src])
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         return torch.stack(self.mesh.cpu.all_gather_object(tensor.detach().cpu())).to(tensor.device)

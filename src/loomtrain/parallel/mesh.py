@@ -1,12 +1,25 @@
 """The process groups of one rank."""
 
+from collections.abc import Iterable
 from datetime import timedelta
+from itertools import count
 
 import torch.distributed as dist
 
 from loomtrain.collectives.group import Group
+from loomtrain.collectives.store import StoreGroup
 from loomtrain.config.layout import Layout
 from loomtrain.devices.base import Device
+from loomtrain.utils import torch_private
+
+_STORE_GROUPS = count()
+
+
+def _rounds(pp: int) -> list[range]:
+    """The first stages of disjoint pairs. TPUs need each round to cover all stages, which it does for an even `pp`."""
+    if pp <= 2:
+        return [range(pp - 1)] * (pp - 1)
+    return [range(0, pp - 1, 2), range(1, pp - pp % 2, 2), *[range(pp - 1, pp)] * (pp % 2)]
 
 
 class Mesh:
@@ -20,25 +33,35 @@ class Mesh:
         self.tp = self._new_group(layout.tensor_groups())
         self.dp = self._new_group(layout.data_groups())
         self.kv_replicas = self._new_group(layout.tensor_groups(max(1, layout.tp // kv_heads)))
-        # The first and the last pipeline stage, which both hold a tied embedding.
-        self.embedding = self._new_group([sorted({ranks[0], ranks[-1]}) for ranks in layout.pipeline_groups()])
-        self.cpu = self._new_group([everyone], "gloo")
-        self.checkpoint = self._new_group([everyone], "gloo")  # an async save must not cross the step's collectives
         line = next(ranks for ranks in layout.pipeline_groups() if rank in ranks)
         self.pp = Group(line, line.index(rank))  # it only sends and receives, which the default group does
-        # A device that cannot send has a group for each two neighbours. Interleaving joins the last to the first.
-        self.neighbours: dict[int, Group] = {}
-        for first in range((layout.pp - (layout.virtual_pp == 1 or layout.pp == 2)) * device.portable):
-            pairs = [sorted([ranks[first], ranks[(first + 1) % layout.pp]]) for ranks in layout.pipeline_groups()]
-            pair = self._new_group(pairs)
-            self.neighbours |= {other: pair for other in pair.ranks if other != rank}
+        # A device that cannot send has a group for each two neighbours. The last stage's neighbour is the first.
+        pairs = [self._new_pairs(firsts) for firsts in _rounds(layout.pp)] if device.portable else []
+        self.neighbours = {other: pair for pair in pairs for other in pair.ranks if other != rank}
+        # The first and the last stage both hold a tied embedding.
+        ends = pairs[-1] if pairs else self._new_pairs([layout.pp - 1])
+        self.embedding = ends if rank in (line[0], line[-1]) else self.alone
+        self.cpu = self._new_store_group()
+        self.checkpoint = self._new_store_group()  # for the thread of an async save
 
-    def _new_group(self, partition: list[list[int]], backend: str | None = None) -> Group:
+    def _new_pairs(self, stages: Iterable[int]) -> Group:
+        """Of each of those stages with the next."""
+        lines, pp = self.layout.pipeline_groups(), self.layout.pp
+        return self._new_group([sorted({line[stage], line[(stage + 1) % pp]}) for stage in stages for line in lines])
+
+    def _new_store_group(self) -> Group:
+        if self.world.size == 1:
+            return self.alone
+        store = dist.PrefixStore(f"loomtrain-{next(_STORE_GROUPS)}", torch_private.default_store().clone())
+        store.set_timeout(self.timeout)
+        return StoreGroup(self.world.ranks, self.rank, store)
+
+    def _new_group(self, partition: list[list[int]]) -> Group:
         if len(partition[0]) == 1:
             return self.alone
-        mine, options = self.alone, None if backend else self.device.group_options(partition, self.layout.world_size)
+        mine, options = self.alone, self.device.group_options(partition, self.layout.world_size)
         for ranks in partition:
-            handle = dist.new_group(ranks, self.timeout, backend, options)
+            handle = dist.new_group(ranks, self.timeout, None, options)
             if self.rank in ranks:
                 mine = Group(ranks, ranks.index(self.rank), handle)
         return mine

@@ -35,7 +35,10 @@ class _FakeGroup(Group):
 
 
 class _FakeMesh(Mesh):
-    def _new_group(self, partition: list[list[int]], backend: str | None = None) -> Group:
+    def _new_store_group(self) -> Group:
+        return self.alone
+
+    def _new_group(self, partition: list[list[int]]) -> Group:
         ranks = next((ranks for ranks in partition if self.rank in ranks), [self.rank])
         return _FakeGroup(ranks, ranks.index(self.rank))
 

@@ -24,6 +24,10 @@ def cpu_computes_bf16() -> bool:
     return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
 
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
 def mark_length_dynamic(tensor: torch.Tensor, typical: int) -> None:
     """Let one graph serve every size of the first dimension, tuned for `typical` whichever size it meets first."""
     torch._dynamo.mark_dynamic(tensor, 0, hint_override=typical)
