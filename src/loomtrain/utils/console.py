@@ -1,12 +1,15 @@
-"""What the user reads: our messages, once each, as plain text."""
+"""What the user reads: our messages, once each, as plain text. A screen or a log that fails never ends a run."""
 
-import io
 import logging
 import os
+import re
+import select
 import sys
+import sysconfig
 import warnings
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TextIO
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -20,18 +23,111 @@ _QUIET_LIBRARIES = {
     "TORCH_CPP_LOG_LEVEL": "ERROR",
     "TRANSFORMERS_VERBOSITY": "error",
 }
+_LIBRARY_PATHS = "<", sysconfig.get_path("stdlib"), f"{Path(__file__).parents[1]}{os.sep}"
+# These are for loomtrain's authors, or are Lightning's guesses about a loop that it does not run.
+_NOISE = re.compile(r"(Deprecation|Future|PossibleUser)Warning: |Total length of `Batches`")
+_MOST_WARNINGS = 1000  # different ones, from one rank
+
+
+class _Log:
+    """Lines are held until the file is named, and the file is made by its first line."""
+
+    def __init__(self) -> None:
+        self.path: Path | None = None
+        self.held: list[str] = []
+        self.has_failed = False
+
+    def write(self, *lines: str) -> None:
+        self.held += lines
+        if not (self.path and self.held):
+            return
+        lines, self.held = tuple(self.held), []
+        try:
+            self.path.parent.mkdir(exist_ok=True)
+            with self.path.open("a", encoding="utf-8") as file:
+                file.writelines(f"{printable(line)}\n" for line in lines)
+        except OSError as error:
+            if not self.has_failed:
+                _show(f"Warning: {self.path} cannot be written ({error.strerror}), so it will lack some lines.")
+            self.has_failed = True
+
+
+class _Forgiving:
+    """A stream that drops what it cannot deliver."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.stream = stream
+
+    def write(self, text: str) -> int:
+        with suppress(OSError):
+            self.stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            self.stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
 
 _speaks = True
-_transcript: io.TextIOBase = io.StringIO()
+_rank: int | None = None
+_transcript, _rank_log = _Log(), _Log()
+_warned: set[str] = set()
+_make_record = logging.getLogRecordFactory()
 
 
 def quiet_libraries() -> None:
-    """Call before the libraries are imported. LOOMTRAIN_DEBUG=1 shows their warnings."""
+    """Call before the libraries are imported. Their warnings go to the rank's log; LOOMTRAIN_DEBUG=1 shows them."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # closed by the caller; the next file that we opened would take its number
+            setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115
     bars = {} if sys.stderr.isatty() else {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     os.environ.update(_QUIET_LIBRARIES | bars | dict(os.environ))
     if not os.environ.get("LOOMTRAIN_DEBUG"):
-        warnings.showwarning = lambda *args, **kwargs: None
-        logging.disable(logging.WARNING)
+        warnings.showwarning = _route_warning
+        logging.setLogRecordFactory(_route_record)
+
+
+def _in_a_library(path: str) -> bool:
+    return path.startswith(_LIBRARY_PATHS) or f"-packages{os.sep}" in path
+
+
+def _route_warning(message: Any, category: type[Warning], filename: str, lineno: int, *_: Any, **__: Any) -> None:
+    text = f"{filename}:{lineno}: {category.__name__}: {message}"
+    if not _in_a_library(filename):
+        warn(text)
+    elif not _NOISE.search(text):
+        log(text)
+
+
+def _route_record(*arguments: Any, **keywords: Any) -> logging.LogRecord:
+    """Every record passes here, also those of libraries that have handlers of their own."""
+    record = _make_record(*arguments, **keywords)
+    if record.name is None:  # logging.makeLogRecord fills it in later
+        return record
+    if record.levelno >= logging.WARNING:
+        with suppress(TypeError, ValueError):  # a wrong format, which logging forgives too
+            log(f"{record.levelname} {record.name}: {record.getMessage()}")
+    if record.levelno <= logging.WARNING and _in_a_library(record.pathname):
+        record.levelno = -1  # below the level of every handler
+    return record
+
+
+def ignore_write_errors() -> None:
+    """From now on no print fails, whoever's it is: a pipe's reader, a terminal or a disk's free space may all go."""
+    for name in ("stdout", "stderr"):
+        if not isinstance(stream := getattr(sys, name), _Forgiving):
+            setattr(sys, name, _Forgiving(stream))
+
+
+def drop_blocked_output() -> None:
+    """A reader that has stopped reading, such as a pager, must not hold up the last save."""
+    for descriptor in (1, 2):
+        with suppress(OSError):
+            if not select.select([], [descriptor], [], 1)[1]:
+                os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 
 
 def speak_if(speaks: bool) -> None:
@@ -42,17 +138,45 @@ def speak_if(speaks: bool) -> None:
 
 def keep_transcript(path: Path) -> None:
     """Append what has been said, and all that will be, to a file."""
-    global _transcript
-    said = _transcript.getvalue() if isinstance(_transcript, io.StringIO) else ""
-    _transcript = path.open("a", encoding="utf-8", buffering=1)
-    _transcript.write(said)
+    _transcript.path = path
+    _transcript.write()
+
+
+def keep_rank_log(folder: Path, rank: int) -> None:
+    """Append this rank's warnings and errors, past and future, to FOLDER/rank-N.txt. Without any, neither is made."""
+    global _rank
+    _rank, _rank_log.path = rank, folder / f"rank-{rank}.txt"
+    _rank_log.write()
 
 
 def say(text: str, *, on_screen: bool = True) -> None:
     if _speaks:
         if on_screen:
-            print(printable(text), flush=True)
-        _transcript.write(printable(text) + "\n")
+            _show(text)
+        _transcript.write(text)
+
+
+def warn(text: str) -> None:
+    """For what only this rank may know: it is shown once, whichever rank this is, and kept in the rank's log."""
+    if not log(text):
+        return
+    if _speaks:
+        say(text)
+    else:
+        _show(f"Rank {os.environ.get('RANK', 0) if _rank is None else _rank}: {text}", sys.stderr)
+
+
+def log(text: str, *, always: bool = False) -> bool:
+    """Only to the rank's log. Returns whether the text is new."""
+    if is_new := always or (text not in _warned and len(_warned) < _MOST_WARNINGS):
+        _warned.add(text)
+        _rank_log.write(text)
+    return is_new
+
+
+def _show(text: str, stream: TextIO | None = None) -> None:
+    with suppress(OSError):
+        print(printable(text), file=stream, flush=True)
 
 
 def printable(text: str) -> str:
