@@ -1,17 +1,24 @@
 """Prompts and answers to tokens, with labels on the answers alone."""
 
-from dataclasses import dataclass
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 
 from loomtrain.data.batch import IGNORE
-from loomtrain.data.sources.readers import LONGEST_ROW, Row, too_long
+from loomtrain.data.chat_notes import Note, Notes
+from loomtrain.data.chat_rows import Segments
+from loomtrain.data.chat_template import ChatTemplate, Transcript
+from loomtrain.data.conversation import Conversation
 from loomtrain.data.token_cache import Columns
 from loomtrain.data.tokenizer import Tokenizer
 from loomtrain.errors import UserError
 
-Messages = list[dict[str, Any]]
+_BREAK = "\ufdd0"  # put inside a control token that is to be text; Unicode keeps it out of texts
+_NEAR = 32  # characters on either side of a border that can bear on the tokens there
 
 
 @dataclass(frozen=True)
@@ -22,6 +29,11 @@ class TokenizedChat:
     def __getitem__(self, positions: Any) -> "TokenizedChat":
         return TokenizedChat(self.tokens[positions], self.is_answer[positions])
 
+    def framed(self, before: list[int], after: list[int]) -> "TokenizedChat":
+        """What comes after is learned."""
+        is_answer = np.pad(self.is_answer, (len(before), len(after)), constant_values=(False, True))
+        return TokenizedChat(np.concatenate([before, self.tokens, after]).astype(int), is_answer)
+
 
 def to_row(chats: list[TokenizedChat]) -> Columns:
     """One stored row of several sequences. A label is the token itself where it is to be predicted."""
@@ -30,67 +42,150 @@ def to_row(chats: list[TokenizedChat]) -> Columns:
     return {"tokens": tokens, "labels": labels, "lengths": np.array([len(each.tokens) for each in chats])}
 
 
-def from_texts(tokenizer: Tokenizer, prompt: str, answer: str) -> TokenizedChat:
-    """BOS, prompt, answer, EOS. The two texts are tokenized apart, so no token spans their border."""
-    asked, answered = tokenizer.encode([prompt, answer])
-    bos, eos = tokenizer.metadata["bos"], tokenizer.metadata["eos"]
-    asked = [bos] * (bos is not None and asked[:1] != [bos]) + asked
-    answered += [eos] * (eos is not None and answered[-1:] != [eos])
-    return TokenizedChat(np.array(asked + answered, int), np.arange(len(asked) + len(answered)) >= len(asked))
+def shared_length(one: Any, other: Any) -> int:
+    """Of the start that two lists of tokens have in common."""
+    size = min(len(one), len(other))
+    return int(np.append(np.not_equal(one[:size], other[:size]), True).argmax())
 
 
-def messages_in(row: Row, column: str, role: str | None = None) -> Messages:
-    """With a `role`, a plain text counts as one message of it."""
-    value = row.get(column, "data.train_dir")
-    if role and isinstance(value, str):
-        return [{"role": role, "content": value}]
-    if not isinstance(value, list) or not all(
-        isinstance(each, dict) and isinstance(each.get("role"), str) and isinstance(each.get("content"), str)
-        for each in value
-    ):
-        raise UserError(f'{row.where}: {column} is not a list of messages, each as {{"role": ..., "content": ...}}.')
-    if sum(len(each["content"]) for each in value) > LONGEST_ROW:
-        raise too_long(row.where)
-    return value
+class ChatEncoder:
+    def __init__(
+        self, tokenizer: Tokenizer, notes: Notes, variables: dict[str, Any], always_add_bos: bool, split_special: bool
+    ) -> None:
+        self.tokenizer, self.hf, self.notes = tokenizer, tokenizer.hf, notes
+        self.variables, self.split_special = variables, split_special
+        self.eos, self.eos_text = tokenizer.metadata["eos"], self.hf.eos_token or ""
+        self.bos = [] if (bos := tokenizer.metadata["bos"]) is None else [bos]
+        is_berts = not self.bos and tokenizer.metadata["after"]  # [CLS] opens a frame, which a prompt cannot close
+        self.before: list[int] = self.bos if always_add_bos or is_berts else tokenizer.metadata["before"]
+        self.added = {token: each for token, each in self.hf.added_tokens_decoder.items() if each.content.strip()}
+        special = self.hf.all_special_ids
+        self.control = {token for token, each in self.added.items() if each.special or token in special}
+        self._control = _any_of(self.added[token].content for token in self.control)
+        model = self.hf.backend_tokenizer.model if self.hf.is_fast else None
+        unknown = self.hf.unk_token or getattr(model, "unk_token", None)
+        self._unknown = self.hf.convert_tokens_to_ids(unknown) if unknown else None
+        self._templates: dict[str, ChatTemplate] = {}
 
+    def screen(self, text: str) -> str:
+        """For each of the user's texts, before a template mixes its own control tokens with them."""
+        self.notes.used("data.split_special_tokens")
+        if self.split_special:
+            return self._control.sub(lambda found: found[0][0] + _BREAK + found[0][1:], text)
+        if found := self._control.findall(text):
+            self.notes.add(Note.CONTROL, *found)
+        return text
 
-def from_messages(
-    tokenizer: Tokenizer, messages: Messages, where: str, metadata: dict[str, Any], first: int = 0
-) -> TokenizedChat:
-    """The answers are the assistant's turns from number `first` on, each with the token that ends it.
+    def from_texts(self, segments: Segments) -> TokenizedChat:
+        """The tokens of the joined text, after what the tokenizer starts a text with, and with EOS after an answer."""
+        self.notes.used("data.always_add_bos")
+        if self.before != self.bos:
+            self.notes.corrected("a text starts with BOS only if the tokenizer adds one")
+        texts = [text for text, _ in segments]
+        if len(texts) > 1 and not self._can_join(texts[-2], texts[-1]):
+            asked, answer = self._joined(segments[:-1]), self._joined(segments[-1:])
+            chat = TokenizedChat(np.append(asked.tokens, answer.tokens), np.append(asked.is_answer, answer.is_answer))
+        else:
+            chat = self._joined(segments)
+        has_start = chat.tokens[: len(self.before)].tolist() == self.before
+        is_open = segments[-1][1] and self.eos is not None and chat.tokens[chat.is_answer][-1:].tolist() != [self.eos]
+        return chat.framed(self.before * (not has_start), [self.eos] * is_open)
 
-    They are found by rendering the conversation up to either end of each, so the template needs no markers.
-    """
-    if not tokenizer.hf.chat_template:
-        raise UserError(f"{where} holds messages, and the tokenizer has no chat template. Set data.chat_template.")
+    def from_conversation(self, conversation: Conversation, room: int | None = None) -> list[TokenizedChat]:
+        """Answers that start after `room` tokens may be left unmarked."""
+        conversation = replace(conversation, variables=self.variables | conversation.variables)
+        if not conversation.messages:
+            return [self._joined([])]
+        template = self._template(conversation)
+        transcripts = template.transcripts(conversation, lambda text: not room or len(self._encode(text)) < room)
+        return [self._with_end(transcript, template.ends_turns) for transcript in transcripts]
 
-    def rendered(count: int, prompt: bool = False) -> str:
+    def _template(self, conversation: Conversation) -> ChatTemplate:
         try:
-            return tokenizer.hf.apply_chat_template(messages[:count], tokenize=False, add_generation_prompt=prompt)
-        except Exception as error:  # a template raises whatever it likes
-            raise UserError(f"{where} does not suit the chat template: {error}") from error
+            source = self.hf.get_chat_template(tools=conversation.variables.get("tools"))
+        except ValueError as error:
+            lacks = "no default chat template" if self.hf.chat_template else "no chat template"
+            message = f"{self.notes.where} holds messages, and the tokenizer has {lacks}. Set data.chat_template."
+            raise UserError(message) from error
+        if source not in self._templates:
+            added = _any_of(each.content for each in self.added.values())
+            self._templates[source] = ChatTemplate(self.hf, source, conversation, added, self.notes)
+            self.notes.used("data.chat_template")
+            self.notes.used("data.chat_template_kwargs")
+        return self._templates[source]
 
-    text = rendered(len(messages))
-    encoding = tokenizer.hf(text, add_special_tokens=False, return_offsets_mapping=True)
-    tokens, offsets = np.array(encoding["input_ids"], int), np.array(encoding["offset_mapping"]).reshape(-1, 2)
-    is_answer = np.zeros(len(tokens), bool)
-    for turn in range(max(first, 1), len(messages)):
-        if messages[turn]["role"] == "assistant":
-            before, through = rendered(turn, prompt=True), rendered(turn + 1).rstrip()
-            if not (text.startswith(through) and through.startswith(before.rstrip())):
-                raise UserError(
-                    f"{where}: the chat template rewrites earlier turns, so the answers cannot be told from the rest. "
-                    "Set data.chat_template to one that only appends."
-                )
-            # A template that has no generation prompt writes the turn's heading with the answer.
-            content = through.find(messages[turn]["content"].strip(), len(before.rstrip()))
-            start = content if before == rendered(turn) and content >= 0 else min(len(before), len(through))
-            is_answer |= (offsets[:, 1] > start) & (offsets[:, 0] < len(through))
-    if not is_answer.any():
-        return TokenizedChat(tokens, is_answer)
-    last, eos = np.flatnonzero(is_answer)[-1], tokenizer.metadata["eos"]
-    if int(tokens[last]) in tokenizer.hf.added_tokens_decoder or eos is None:
-        metadata["stop"] = int(tokens[last])
-        return TokenizedChat(tokens, is_answer)
-    # Without an EOS the model would never stop.
-    return TokenizedChat(np.append(tokens[: last + 1], eos), np.append(is_answer[: last + 1], True))
+    def _with_end(self, transcript: Transcript, ends_turns: bool) -> TokenizedChat:
+        chat, ends = self._tokenize(transcript)
+        last = [int(chat.tokens[end - 1]) for end in ends]
+        stops = [token for token in last if token == self.eos or (ends_turns and token in self.added)]
+        for token in stops:
+            self.notes.stops_at(token)
+        if not last or last[-1] in stops or self.eos is None:
+            return chat
+        if last[-1] in self.added:
+            self.notes.corrected("an answer that the chat template does not close ends with EOS")
+        return chat[: ends[-1]].framed([], [self.eos])  # without it the model would never stop
+
+    def _can_join(self, prompt: str, answer: str) -> bool:
+        """Not where two words of a whole-word vocabulary would make an unknown one."""
+        prompt, answer = prompt[-_NEAR:], answer[:_NEAR]
+        joined, apart = self._encode(prompt + answer), self._encode(prompt) + self._encode(answer)
+        if joined.count(self._unknown) > apart.count(self._unknown):  # type: ignore[arg-type]
+            return False
+        if joined != apart:
+            self.notes.corrected("a prompt and its answer are tokenized as one text")
+        return True
+
+    def _joined(self, segments: Segments) -> TokenizedChat:
+        spans = pairwise(accumulate((len(text) for text, _ in segments), initial=0))
+        answers = [span for span, (text, learned) in zip(spans, segments, strict=True) if learned and text]
+        return self._tokenize(Transcript("".join(text for text, _ in segments), answers))[0]
+
+    def _tokenize(self, transcript: Transcript) -> tuple[TokenizedChat, list[int]]:
+        """Also where each answer's tokens end. A token that spans the start of an answer is learned."""
+        text = transcript.text
+        if self.hf.is_fast and _BREAK not in text:
+            encoding = self.hf(self._checked(text), add_special_tokens=False, return_offsets_mapping=True)
+            tokens, offsets = encoding["input_ids"], np.array(encoding["offset_mapping"]).reshape(-1, 2)
+            spans = [
+                (offsets[:, 1].searchsorted(start, "right"), offsets[:, 0].searchsorted(end + (end == len(text))))
+                for start, end in transcript.answers
+            ]
+        else:  # there are no offsets
+            tokens = self._encode(text)
+            spans = [
+                (shared_length(self._encode(text[:start]), tokens), len(self._encode(text[:end])))  # type: ignore[misc]
+                for start, end in transcript.answers
+            ]
+        is_answer = np.zeros(len(tokens), bool)
+        for first, last in spans:
+            is_answer[first:last] = True
+        ends = [min(int(last), len(tokens)) for first, last in spans if last > first]
+        return TokenizedChat(np.array(tokens, int), is_answer), ends
+
+    def _encode(self, text: str) -> list[int]:
+        if _BREAK not in text:
+            return self.tokenizer.encode([self._checked(text)])[0]
+        tokens: list[int] = []
+        pieces = ["", *self._control.split(self._checked(text))]
+        for control, piece in zip(pieces[::2], pieces[1::2], strict=True):
+            tokens += self._as_text(control, piece) if _BREAK in piece else self._encode(control + piece)
+        return tokens
+
+    def _as_text(self, control: str, piece: str) -> list[int]:
+        """A control token, if any, and the text after it with the control tokens in that spelled out."""
+        opening, word, after = self.tokenizer.encode([control, "a", control + "a"])
+        piece = piece.lstrip() if opening and self.added[opening[-1]].rstrip else piece
+        # SentencePiece starts a text with a space, though it may not after a control token. A line break takes it.
+        lead = "" if after == opening + word else "\n"
+        skipped, tokens = self.tokenizer.encode([lead, lead + piece.replace(_BREAK, "")], split_special_tokens=True)
+        return opening + tokens[len(skipped) :]
+
+    def _checked(self, text: str) -> str:
+        if not text.isascii() and text.encode(errors="replace").decode() != text:
+            raise UserError(f"{self.notes.where} has half of a surrogate pair. Remove that \\u escape.")
+        return text
+
+
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    return re.compile(f"({'|'.join(map(re.escape, sorted(texts, key=len, reverse=True))) or '(?!)'})")

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from loomtrain.data import IGNORE, Columns, MicroBatch, Row, Sequence, Tokenizer
-from loomtrain.data.chat import TokenizedChat, from_messages, from_texts, messages_in, to_row
+from loomtrain.data import IGNORE, Columns, MicroBatch, Row, Sequence
+from loomtrain.data.chat import TokenizedChat, to_row
+from loomtrain.data.chat_forms import Forms
 from loomtrain.data.token_cache import TRUNCATED
 from loomtrain.tasks.base import Loss, Metric
 from loomtrain.tasks.chat_base import ChatTask
@@ -20,8 +21,6 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from loomtrain.models.lm_head import Logits
-
-_SIDES = ("chosen", "rejected")
 
 
 class Preference(ChatTask):
@@ -39,28 +38,29 @@ class Preference(ChatTask):
     def preference_loss(self, scores: Tensor, counts: Tensor, batch: MicroBatch) -> tuple[Tensor, Tensor]:
         """From each answer's summed log-probability and its tokens, as (pairs, 2): the pairs' losses, the rewards."""
 
-    def encode(self, rows: Iterator[Row], tokenizer: Tokenizer, metadata: dict[str, Any]) -> Iterator[Columns]:
+    def encode(self, rows: Iterator[Row], forms: Forms, metadata: dict[str, Any]) -> Iterator[Columns]:
         for row in rows:
-            pair = _pair(row, tokenizer, metadata)
+            pair = forms.read(row, forms.pair)
             metadata["examples"] += 1
             if max(len(each.tokens) for each in pair) > self.seq_length:
                 metadata[TRUNCATED] += 1
-                pair = [self._truncate(each) for each in pair]
+                pair = self._truncate(pair, forms)
             if all(each.is_answer[1:].any() for each in pair):
                 yield to_row(pair)
             else:
                 metadata["unanswered"] += 1
 
-    def _truncate(self, chat: TokenizedChat) -> TokenizedChat:
-        """The prompt first, to its budget; then the answer."""
-        prompt, budget = int(chat.is_answer.argmax()), self.settings.max_prompt_length or self.seq_length // 2
-        positions = np.arange(len(chat.tokens))
-        if prompt > budget:
-            # Its first token, which is BOS, stays at either end.
-            first = budget if self.settings.truncation_mode == "keep_start" else 1
-            dropped = positions[first : first + prompt - budget]
-            positions = np.delete(positions, dropped)
-        return chat[positions[: self.seq_length]]
+    def _truncate(self, pair: list[TokenizedChat], forms: Forms) -> list[TokenizedChat]:
+        """The prompt first, to its budget, and alike on both sides; then the answers."""
+        prompt = min(int(np.append(each.is_answer, True).argmax()) for each in pair)
+        budget = self.settings.max_prompt_length or self.seq_length // 2
+        first = budget
+        if prompt > budget and self.settings.truncation_mode == "keep_end":
+            first = int(forms.is_control(int(pair[0].tokens[0])))  # BOS stays
+            if not first:
+                forms.notes.corrected("a truncated prompt keeps its first token only if that is a control token")
+        dropped = np.arange(first, first + prompt - budget)
+        return [each[np.delete(np.arange(len(each.tokens)), dropped)[: self.seq_length]] for each in pair]
 
     def loss(self, outputs: Logits, batch: MicroBatch) -> Loss:
         zeros = torch.zeros(batch.static.rows if batch.static else len(batch.numbers), device=batch.labels.device)
@@ -104,18 +104,3 @@ class Dpo(Preference):
         reference = torch.nn.functional.pad(self.reference[batch.numbers], (0, scores.numel() - len(batch.numbers)))
         rewards = self.settings.kl_beta * (scores - reference.view(-1, 2).to(scores.device))
         return -torch.nn.functional.logsigmoid(rewards[:, 0] - rewards[:, 1]), rewards
-
-
-def _pair(row: Row, tokenizer: Tokenizer, metadata: dict[str, Any]) -> list[TokenizedChat]:
-    def text(column: str) -> str:
-        return row.text(column, "data.train_dir")
-
-    system = text(column) if (column := row.column("system")) and row.values[column] else None
-    if not any(isinstance(row.get(column, "data.train_dir"), list) for column in ("prompt", *_SIDES)):
-        prompt = f"{system}\n\n{text('prompt')}" if system else text("prompt")
-        return [from_texts(tokenizer, prompt, text(side)) for side in _SIDES]
-    asked = [{"role": "system", "content": system}] * bool(system) + messages_in(row, "prompt", "user")
-    answers = [messages_in(row, side, "assistant") for side in _SIDES]
-    # Some sets repeat the prompt at the start of both answers.
-    answers = [each[len(asked) :] if each[: len(asked)] == asked else each for each in answers]
-    return [from_messages(tokenizer, asked + each, row.where, metadata, len(asked)) for each in answers]
