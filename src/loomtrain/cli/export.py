@@ -1,11 +1,13 @@
+import tempfile
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from loomtrain.config import load_config
 from loomtrain.errors import RunError, UserError
 from loomtrain.families.architecture import Architecture
 from loomtrain.utils import console
-from loomtrain.utils.files import atomic_folder
 from loomtrain.utils.hub import read_json
 
 HELP = "Convert a checkpoint into a Hugging Face folder, in one process."
@@ -24,7 +26,8 @@ def main(arguments: Namespace) -> int:
 
     source = arguments.source if "://" in arguments.source else str(Path(arguments.source).resolve())
     try:
-        exported = _nxdt(Path(source), out, arguments) if is_nxdt(source) else _ours(source, out, arguments)
+        with _draft_for(out) as draft:
+            exported = _nxdt(Path(source), draft, arguments) if is_nxdt(source) else _ours(source, draft, arguments)
     except OSError as error:
         raise RunError(f"The export failed: {error}") from error
     console.say(f"Exported {exported} to {out}")
@@ -34,15 +37,18 @@ def main(arguments: Namespace) -> int:
 def _ours(source: str, out: Path, arguments: Namespace) -> object:
     from loomtrain.checkpoint.hf.export import export, export_adapter
     from loomtrain.checkpoint.manager import open_checkpoint
-    from loomtrain.collectives.group import Group
+    from loomtrain.collectives.group import ALONE
 
-    checkpoint = open_checkpoint(source, Group([0], 0))
+    checkpoint = open_checkpoint(source, ALONE)
+    if arguments.config:
+        console.say("--config has no effect, as this checkpoint describes its own model.")
     export(checkpoint, out, arguments.dtype)
     export_adapter(checkpoint, out / "adapter")
     return checkpoint.folder
 
 
 def _nxdt(source: Path, out: Path, arguments: Namespace) -> object:
+    from loomtrain.checkpoint.hf.generation import with_tokens_of
     from loomtrain.checkpoint.nxdt.convert import convert
     from loomtrain.checkpoint.nxdt.reader import NxdtFiles
     from loomtrain.engine.datasets import new_task
@@ -55,13 +61,34 @@ def _nxdt(source: Path, out: Path, arguments: Namespace) -> object:
     else:
         task = new_task(load_config(described))
         architecture, tokenizer = task.architecture, task.tokenizer
-    with atomic_folder(out) as folder:
-        written = convert(NxdtFiles(source), architecture, folder, arguments.dtype or "float32")
-        if tokenizer:
-            tokenizer.copy_to(folder)
+    notices = architecture.notices
+    files, architecture = NxdtFiles(source), with_tokens_of(tokenizer, architecture)
+    out.mkdir()
+    written = convert(files, architecture, out, arguments.dtype or "float32")
+    if tokenizer:
+        tokenizer.copy_to(out)
+    for notice in (*notices, *files.notices()):
+        console.say(notice)
     if written.kv_heads != architecture.kv_heads:
         console.say(f"The copies of its key/value heads differ, so all {written.kv_heads} are kept as heads.")
     return source
+
+
+@contextmanager
+def _draft_for(out: Path) -> Iterator[Path]:
+    """Yield a path to make a folder at. It becomes `out`, and replaces nothing that has been put there meanwhile."""
+    existed = out.is_dir()  # then it is kept: it may be a mount point, or a shell's working directory
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=out if existed else out.parent) as scratch:
+        draft = Path(scratch, "model")
+        yield draft
+        if out.exists() and any(path != draft.parent for path in out.iterdir()):
+            raise UserError(f"Something else has written to {out} during the export. Name a new folder.")
+        if not existed:
+            draft.rename(out)
+            return
+        for path in sorted(draft.iterdir(), key=lambda path: path.name == "config.json"):  # which marks a whole model
+            path.rename(out / path.name)
 
 
 def require_new(out: Path) -> Path:

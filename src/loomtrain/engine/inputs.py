@@ -1,15 +1,20 @@
 """Downloading, tokenizing and checking. It is done before the ranks connect, or a collective would time out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from loomtrain import models
-from loomtrain.checkpoint.hf.load import Pretrained, match_pretrained
+from loomtrain.checkpoint.hf.generation import GENERATION_CONFIG, base_settings, generation_config, with_tokens_of
+from loomtrain.checkpoint.hf.load import Pretrained, has_own_head, match_pretrained
+from loomtrain.checkpoint.hf.write import json_bytes
 from loomtrain.checkpoint.nxdt.resume import Position, converted, is_nxdt, position_of
 from loomtrain.config import Config
-from loomtrain.config.derive import architecture_of
+from loomtrain.config.derive import architecture_of, is_hugging_face
 from loomtrain.config.validate import unused_data_keys
 from loomtrain.data import Rows
 from loomtrain.engine.datasets import new_task, read_data
+from loomtrain.errors import short_list
+from loomtrain.families.family import Head
 from loomtrain.models.lora import Lora
 from loomtrain.tasks.base import Task
 
@@ -23,15 +28,23 @@ class Inputs:
     validation: Rows | None
     pretrained: Pretrained | None
     position: Position | None = None  # set where the checkpoint to start from is NxDT's, and so is in `pretrained`
+    generation: dict[str, Any] = field(default_factory=dict)  # the settings of a model that generates
 
     def model_files(self) -> dict[str, bytes]:
         """What `model/` holds besides the weights and config.json, by relative path. Checkpoints carry these."""
         files = self.task.tokenizer.files if self.task.tokenizer else {}
-        return {name: path.read_bytes() for name, path in files.items()}
+        generation = {GENERATION_CONFIG: json_bytes(self.generation)} if self.generation else {}
+        return {name: path.read_bytes() for name, path in files.items()} | generation
 
 
 def gather_inputs(config: Config) -> Inputs:
     data, task = config.data, new_task(config)
+    task.notices += architecture_of(config, task.architecture.vocab_size).notices
+    base = config.model.pretrained if is_hugging_face(config.model.pretrained) else None
+    generates = task.architecture.causal and task.head is Head.LM
+    if generates and not base:
+        task.architecture = with_tokens_of(task.tokenizer, task.architecture)
+    inherited = base_settings(base, task.architecture) if generates else None
     train, validation = read_data(task)
     task.notices += unused_data_keys(config, task.used_keys)
     if lora := lora_of(task):
@@ -43,10 +56,31 @@ def gather_inputs(config: Config) -> Inputs:
         position = Position(0, 0) if config.model.weight_init_only else position_of(named, data.global_batch_size)
     if source:
         if is_nxdt(source):
-            source = str(converted(source, architecture_of(config, task.architecture.vocab_size)))
-        pretrained = match_pretrained(source, models.create(task.architecture, task.head), task.keeps_head)
-        task.notices += filter(None, [pretrained.notice])
-    return Inputs(task, train, validation, pretrained, position)
+            source, notices = converted(source, architecture_of(config, task.architecture.vocab_size))
+            task.notices += notices
+        pretrained = _pretrained(source, task)
+    generation = {} if inherited is None else generation_config(inherited, task.architecture, task.tokenizer)
+    return Inputs(task, train, validation, pretrained, position, generation)
+
+
+def _pretrained(source: str, task: Task) -> Pretrained:
+    if task.architecture.tied and task.head is Head.LM and has_own_head(source, task.architecture):
+        task.architecture = task.architecture.replace(tie_word_embeddings=False)
+        task.notices.append(
+            "The model has tie_word_embeddings, but its files hold an LM head that differs from its embedding. "
+            "Both are kept, and not tied."
+        )
+    pretrained = match_pretrained(source, models.create(task.architecture, task.head), task.keeps_head)
+    task.notices += filter(None, [pretrained.notice])
+    if lora := lora_of(task):
+        parameters = models.create(task.architecture, task.head, lora).named_parameters()
+        frozen = [name for name, each in parameters if not each.requires_grad and each.ndim > 1]
+        if random := [task.architecture.hugging_face_names(name)[0] for name in frozen if name not in pretrained.found]:
+            task.notices.append(
+                f"Warning: LoRA does not train {short_list(random)}, which stays random. Start from a model that has "
+                "this head, or set model_alignment_strategy.peft=null."
+            )
+    return pretrained
 
 
 def lora_of(task: Task) -> Lora | None:

@@ -2,6 +2,7 @@
 
 FAMILIES = {  # by config.json's model_type
     "llama": "loomtrain.families.llama:LLAMA",
+    "mistral": "loomtrain.families.mistral:MISTRAL",
     "bert": "loomtrain.families.bert:BERT",
     "roberta": "loomtrain.families.roberta:ROBERTA",
     "xlm-roberta": "loomtrain.families.roberta:XLM_ROBERTA",

@@ -34,6 +34,13 @@ BERT = Family(
         "type_vocab_size": 2,
         "pad_token_id": 0,
     },
+    optional=("classifier_dropout",),
+    refused={
+        "is_causal": ((None, False), "causal attention"),
+        "is_decoder": ((None, False), "causal attention"),
+        "add_cross_attention": ((None, False), "cross-attention"),
+        "position_embedding_type": ((None, "absolute"), "relative positions"),
+    },
     norm_eps_key="layer_norm_eps",
     attention_dropout_key="attention_probs_dropout_prob",
     classes={Head.LM: "BertForMaskedLM", Head.CLASSIFICATION: "BertForSequenceClassification"},

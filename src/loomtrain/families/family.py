@@ -15,6 +15,8 @@ class Family:
     causal: bool  # True builds models/decoder.py, and False models/encoder.py
     gated_mlp: bool
     defaults: dict[str, Any]  # what `transformers` assumes where a config.json is silent
+    optional: tuple[str, ...]  # the other keys that it reads for this family, and that we obey
+    refused: dict[str, tuple[tuple[Any, ...], str]]  # for a key, the values that we train, and what others ask for
     norm_eps_key: str  # in config.json
     attention_dropout_key: str
     classes: dict[Head, str]  # in `transformers`

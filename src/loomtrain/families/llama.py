@@ -18,6 +18,8 @@ LLAMA = Family(
         "attention_dropout": 0.0,
         "rope_theta": 10000.0,
     },
+    optional=("num_key_value_heads", "head_dim", "attention_bias", "mlp_bias"),
+    refused={"is_causal": ((True,), "bidirectional attention")},
     norm_eps_key="rms_norm_eps",
     attention_dropout_key="attention_dropout",
     classes={Head.LM: "LlamaForCausalLM", Head.CLASSIFICATION: "LlamaForSequenceClassification"},

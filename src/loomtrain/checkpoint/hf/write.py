@@ -12,6 +12,7 @@ from torch import Tensor
 
 from loomtrain.checkpoint.hf.shared_folder import Write
 from loomtrain.checkpoint.tensors import raw_bytes
+from loomtrain.families.keys import exported
 from loomtrain.models import Model
 from loomtrain.utils.files import sync
 
@@ -47,11 +48,15 @@ def model_writes(model: Model, make: Callable[[str], Tensor], dtype: str, shard_
         weight_map = {name: file for file, shard in named.items() for name in shard}
         index = {"metadata": {"total_size": total}, "weight_map": weight_map}
         writes.append(partial(write_file, "model.safetensors.index.json", json_bytes(index)))
-    stale = ("torch_dtype", "transformers_version", "_name_or_path", "problem_type", "num_labels")
-    config = {key: value for key, value in model.architecture.hf.items() if key not in stale}
-    hf_class = model.architecture.family.classes[model.head_kind]
-    config |= {"architectures": [hf_class], "dtype": dtype}
-    return [*writes, partial(write_file, "config.json", json_bytes(config))]
+    return [*writes, partial(write_file, "config.json", json_bytes(model_config(model, dtype)))]
+
+
+def model_config(model: Model, dtype: str) -> dict[str, Any]:
+    family = model.architecture.family
+    return exported(model.architecture.hf, family) | {
+        "architectures": [family.classes[model.head_kind]],
+        "dtype": dtype,
+    }
 
 
 def json_bytes(content: Any) -> bytes:

@@ -32,6 +32,8 @@ def convert(files: NxdtFiles, architecture: Architecture, folder: Path, dtype: s
     joiner = _Joiner(files, architecture)
     if joiner.order is None:
         architecture = architecture.replace(num_key_value_heads=architecture.kv_heads * joiner.copies)
+    if architecture.tied and joiner.has_own_head():
+        architecture = architecture.replace(tie_word_embeddings=False)
     model = models.create(architecture, Head.LM)
 
     def make(name: str) -> Tensor:
@@ -70,6 +72,10 @@ class _Joiner:
         if module in ("o_proj", "down_proj") and leaf == "weight":
             return self._in_query_order(torch.cat(shards, 1).T).T if module == "o_proj" else torch.cat(shards, 1)
         return torch.cat(shards) if module in ("embed_tokens", "lm_head") else shards[0]
+
+    def has_own_head(self) -> bool:
+        stored = self._spelled("lm_head.weight") in self.files.entries
+        return stored and not self.tensor("lm_head.weight").equal(self.tensor("model.embed_tokens.weight"))
 
     def _spelled(self, name: str) -> str:
         for ours, theirs in _MEGATRON.items() if self.megatron else ():

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loomtrain.errors import UserError
+from loomtrain.errors import UserError, short_list
 
 _RANK_FILE = re.compile(r"(?:dp_rank_00_)?tp_rank_(\d+)_pp_rank_(\d+)(?:\.pt)?")
+_BUFFERS = ("inv_freq", "cos_cached", "sin_cached")
 _UNREADABLE = (OSError, RuntimeError, EOFError, pickle.UnpicklingError, zipfile.BadZipFile)
 
 
@@ -49,6 +50,7 @@ def rank_files(folder: Path) -> dict[tuple[int, int], Path]:
 class NxdtFiles:
     def __init__(self, folder: Path) -> None:
         self.folder, self.files = folder, rank_files(folder)
+        self.used: set[str] = set()  # the tensors that have been read
         self.tp, pp = (1 + max(ranks) for ranks in zip(*self.files, strict=True))
         if len(self.files) < self.tp * pp or ((folder / "checkpoint").exists() and not (folder / "done").exists()):
             raise UserError(f"{folder} is not complete: a rank's file or its `done` marker is missing. Name another.")
@@ -85,7 +87,13 @@ class NxdtFiles:
             content = _load(path if number is None else Path(f"{path}.tensors", f"tensor_{int(number)}.pt"))
             return content.get("model", content)[name] if number is None else content
 
+        self.used.add(name)
         return [shard(*self.entries[name][rank]).detach() for rank in range(self.tp)]
+
+    def notices(self) -> list[str]:
+        """After a conversion."""
+        unused = [name for name in self.entries if name not in self.used and not name.endswith(_BUFFERS)]
+        return [f"Weights of {self.folder}, unused: {short_list(unused, 4)}."] if unused else []
 
 
 def _load(path: Path) -> Any:

@@ -1,5 +1,6 @@
 """Starting a run from an NxDT checkpoint. It is converted once, into the cache, and is then a pretrained model."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +9,8 @@ from loomtrain.checkpoint.nxdt.reader import NxdtFiles, rank_files
 from loomtrain.errors import UserError
 from loomtrain.families.architecture import Architecture
 from loomtrain.utils.files import cached
+
+_NOTICES = "notices.json"
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,8 @@ def is_nxdt(source: str | None) -> bool:
     return bool(source and rank_files(Path(source)))
 
 
-def converted(source: str, architecture: Architecture) -> Path:
+def converted(source: str, architecture: Architecture) -> tuple[str, list[str]]:
+    """The folder, and what the user is to be told."""
     files = NxdtFiles(Path(source))
 
     def make(folder: Path) -> None:
@@ -29,9 +33,11 @@ def converted(source: str, architecture: Architecture) -> Path:
                 f"The copies of the key/value heads in {source} differ from one another, so dropping any would change "
                 f"the model. Keep them all with model.num_kv_heads={heads}."
             )
+        (folder / _NOTICES).write_text(json.dumps(files.notices()))
 
     stamps = [(str(path), path.stat().st_size, path.stat().st_ctime_ns) for path in sorted(Path(source).rglob("*.pt"))]
-    return cached("imported", [stamps, [str(path) for path in files.files.values()], architecture.hf], make)
+    folder = cached("imported", [stamps, [str(path) for path in files.files.values()], architecture.hf, _NOTICES], make)
+    return str(folder), json.loads((folder / _NOTICES).read_bytes())
 
 
 def position_of(source: str, batch_size: int) -> Position:
