@@ -1,5 +1,7 @@
 """Classifiers, from a user's file to their scores."""
 
+import json
+import math
 import shutil
 from pathlib import Path
 
@@ -68,3 +70,47 @@ def test_a_users_own_file_needs_only_its_columns_named(zoo):
     assert (
         "Scoring model.pretrained" in (output := command("evaluate", *settings, *alone)) and "F1 1.0000 (200" in output
     )
+
+
+def own_model(zoo, name, pad_id, **special):
+    """With a tokenizer that puts [CLS] before a text, and [SEP], its EOS, after it."""
+    shutil.copytree(zoo.folder(name), "base")
+    backend = transformers.AutoTokenizer.from_pretrained("base").backend_tokenizer
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="[SEP]", **special)
+    tokenizer.save_pretrained("base")
+    config = json.loads(Path("base/config.json").read_text())
+    Path("base/config.json").write_text(json.dumps(config | {"pad_token_id": pad_id}))
+    return "model.pretrained=base", "trainer.max_steps=2", "exp_manager.explicit_log_dir=run"
+
+
+@pytest.mark.parametrize(
+    ("name", "pad_id", "special", "pairs"),
+    [
+        ("llama", 3, {"pad_token": "[SEP]"}, False),
+        ("llama_classes", 3, {"pad_token": "[SEP]"}, False),
+        ("llama", None, {}, True),
+        ("llama_classes", 40, {"pad_token": "[PAD]"}, False),
+        (
+            "bert_classes",
+            0,
+            {"padding_side": "left", "model_input_names": ["input_ids", "token_type_ids", "attention_mask"]},
+            True,
+        ),
+        ("roberta_classes", 1, {"pad_token": "[PAD]"}, True),
+    ],
+)
+def test_the_exported_classifier_gives_the_runs_loss_through_a_pipeline(zoo, name, pad_id, special, pairs):
+    texts = [" ".join(f"w{word}" for word in range(index, 4 * index)) + " [SEP]" * (index % 2) for index in range(1, 9)]
+    rows = [{"text": text, "text_pair": f"w{n} w9", "label": CLASSES[n % 3]} for n, text in enumerate(texts)]
+    data = [f"data.{split}_dir={write_rows(Path('a.jsonl'), rows)}" for split in ("train", "val")]
+    data += ["data.text_pair_column=text_pair", "data.split_special_tokens=true"] * pairs
+    command("train", zoo.config("llama_classes"), *own_model(zoo, name, pad_id, **special), *data)
+
+    classify = transformers.pipeline("text-classification", "run/model", top_k=None, truncation=True)
+    inputs = [{key: row[key] for key in ("text", "text_pair")} for row in rows] if pairs else texts
+    for batch_size in (1, 8):
+        scores = [{each["label"]: each["score"] for each in row} for row in classify(inputs, batch_size=batch_size)]
+        losses = [-math.log(score[row["label"]]) for score, row in zip(scores, rows, strict=True)]
+        assert sum(losses) / len(rows) == pytest.approx(summary("run")["val_loss"], rel=1e-5)
+    if name == "llama":  # a new head reads the EOS
+        assert classify.model.config.pad_token_id != 3

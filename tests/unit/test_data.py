@@ -1,17 +1,23 @@
 """Files as people save them, the token cache, and the order of examples."""
 
+import bz2
 import csv
+import gzip
 import json
+import lzma
 import shutil
 from pathlib import Path
 
 import datasets
 import numpy as np
+import pyarrow
 import pytest
 import sentencepiece
 import transformers
+import zstandard
 from helpers.one_device import inputs_of
 from helpers.zoo import write_rows
+from pyarrow import parquet
 
 from loomtrain import UserError
 from loomtrain.data.sampler import Sampler, Shuffle
@@ -47,6 +53,9 @@ WRITERS = {
 }
 
 
+COMPRESSORS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress, "zst": zstandard.compress}
+
+
 def read(location, **dialect):
     return [
         {name: row.text(name, "") for name in ("text", "label")}
@@ -58,6 +67,49 @@ def read(location, **dialect):
 def test_every_form_of_a_file_gives_the_same_rows(tmp_path, name):
     WRITERS[name](tmp_path / name)
     assert read(tmp_path / name) == ROWS
+
+
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+def test_a_compressed_file_gives_the_same_rows_unless_it_is_truncated(tmp_path, suffix):
+    for name in ("tabs.tsv", "rows.jsonl", "list.json"):
+        WRITERS[name](tmp_path / name)
+        content, packed = (tmp_path / name).read_bytes(), tmp_path / f"{name}.{suffix}"
+        packed.write_bytes(COMPRESSORS[suffix](content[:40]) + COMPRESSORS[suffix](content[40:]))  # as `cat` joins two
+        assert read(packed) == ROWS
+        packed.write_bytes(packed.read_bytes()[:-9])
+        with pytest.raises(UserError, match="cannot be read"):
+            read(packed)
+
+
+def test_a_field_keeps_its_spaces_and_line_endings_unless_the_header_is_spaced_too():
+    Path("a.csv").write_bytes(b'label,text\r\na,  indented\r\nb,"one\r\ntwo"\r\nc,plain\r\n')
+    assert [row["text"] for row in read("a.csv")] == ["  indented", "one\r\ntwo", "plain"]
+    assert [bool(row.correction) for row in Source("a.csv").rows()] == [True, True, False]
+    Path("a.csv").write_text('label, text\na, "so, then"\n')
+    assert read("a.csv") == [{"text": "so, then", "label": "a"}]
+
+
+def test_json_and_tables_give_the_same_nested_rows():
+    call = {"role": "assistant", "calls": [{"arguments": {"city": "Oslo"}}, {"arguments": {"days": 2}}]}
+    rows = [{"messages": [{"role": "user", "content": "hi"}, call], "system": "brief"}, {"messages": []}]
+    kinds = datasets.Features(messages=datasets.List(datasets.Json()), system=datasets.Value("string"))
+    write_rows(Path("a.jsonl"), rows)
+    parquet.write_table(pyarrow.Table.from_pylist(rows), "a.parquet")
+    datasets.Dataset.from_list(rows, kinds).to_parquet("b.parquet")
+    datasets.Dataset.from_list(rows, kinds).save_to_disk("saved")
+    for name in ("a.jsonl", "a.parquet", "b.parquet", "saved"):
+        assert [{key: row.values[key] for key in row.values if row.column(key)} for row in Source(name).rows()] == rows
+
+
+def test_a_missing_column_gets_advice_that_suits_the_format(zoo):
+    rows = [{"body": "w1", "label": "calm"}, {"body": "w2", "label": "glad"}]
+    settings = zoo.config("bert_classes"), "data.train_dir=a.jsonl", "data.val_dir=null"
+    with pytest.raises(UserError, match=r"rename it to \.jsonl\.$"):
+        inputs_of(*settings, f"data.train_dir={write_rows(Path('a.txt'), rows)}", "data.text_column=body")
+    Path("a.txt").rename("a.jsonl")
+    with pytest.raises(UserError, match=r"Set data\.text_column\.$"):
+        inputs_of(*settings)
+    assert len(inputs_of(*settings, "data.text_column=body").train) == 2
 
 
 def test_a_file_without_a_header_and_a_glob(tmp_path):
@@ -142,7 +194,7 @@ def test_text_is_packed_into_blocks_and_no_stale_tokens_are_used(zoo, tmp_path):
 
 def test_a_tokenizer_trained_on_the_spot_agrees_with_sentencepiece_and_a_text_file_is_one_document():
     inputs = inputs_of("quickstart")
-    [model] = cache_root().glob("sentencepiece/*/tokenizer.model")
+    model = inputs.task.tokenizer.files["tokenizer.model"]
     original, text = sentencepiece.SentencePieceProcessor(model_file=str(model)), "A class is\n  an object: é ☃."
     exported = transformers.AutoTokenizer.from_pretrained(inputs.task.tokenizer.folder)
     assert exported(text)["input_ids"] == [1, *original.encode(text)]

@@ -1,5 +1,6 @@
 """Masks, labels and validation figures."""
 
+import shutil
 from pathlib import Path
 
 import datasets
@@ -88,3 +89,96 @@ def test_a_padded_and_tokenized_set_with_class_names_trains_like_its_texts(zoo, 
     assert from_texts.task.classes == from_tokens.task.classes == ("yes", "no")
     assert torch.equal(gradients_of(from_texts)[0].values, gradients_of(from_tokens)[0].values)
     assert any(notice.startswith("8 of the 12 rows") for notice in from_texts.task.notices)
+
+
+def class_names(rows, classes):
+    return [classes[rows[index]["label"][0]] for index in range(len(rows))]
+
+
+def test_a_label_is_its_name_in_the_list_of_its_own_file(zoo):
+    stars = [str(half / 2) for half in range(1, 11)]
+    for name, names in (("1.parquet", stars), ("2.parquet", stars[::-1])):
+        table = datasets.Dataset.from_dict({"text": ["w1"] * 10, "label": range(10)})
+        table.cast_column("label", datasets.ClassLabel(names=names)).to_parquet(name)
+    Path("val.csv").write_text("text,label\nw1,2\nw1,5.0\nw1,2.50\n")
+    inputs = inputs_of(zoo.config("bert_classes"), "data.train_dir=*.parquet", "data.val_dir=val.csv")
+    assert inputs.task.classes == tuple(stars) and class_names(inputs.train, stars) == stars + stars[::-1]
+    assert class_names(inputs.validation, stars) == ["2.0", "5.0", "2.5"]
+    assert inputs.task.corrections and not any("class of its own" in notice for notice in inputs.task.notices)
+
+
+def test_other_labels_or_other_row_ends_are_other_data(zoo):
+    one, other = (labelled(zoo, labels, ["pos"])[2].task.digests for labels in (["neg", "pos"], ["pos", "neg"]))
+    assert one["train"] == other["train"] and one["train_labels"] != other["train_labels"]
+
+    def digests(*rows):
+        data = write_rows(Path("a.jsonl"), [{"input_ids": row} for row in rows])
+        return inputs_of(zoo.config("llama"), f"data.train_dir={data}").task.digests
+
+    assert digests([5, 6], [7, 8, 9]) != digests([5, 6, 7], [8, 9])
+
+
+@pytest.mark.parametrize(
+    ("labels", "last", "said"),
+    [
+        ("ab", "w1,a", None),
+        ("ab", "text,label", "line 42 repeats the header"),
+        ("ab", "w1,NA", "line 42 has the label 'NA', which usually marks a missing value"),
+        ("ab", "w1,aa", "line 42 has the label 'aa', which is in no other row"),
+        ("01", "Total,20", "line 42 has the label '20', which is in a row of totals"),
+        ("01", "w1,see above", "line 42 has the label 'see above', which is no number"),
+        (["0.2", "0.22"], "w1,0.2", "line 2 has the label '0.2', which looks like a measurement"),
+    ],
+)
+def test_a_label_that_is_probably_no_class_is_named_with_its_row(zoo, labels, last, said):
+    Path("a.csv").write_text("text,label\n" + "".join(f"w1,{label}\n" for label in labels) * 20 + last)
+    for _ in ("read", "cached"):
+        notices = inputs_of(zoo.config("bert_classes"), "data.train_dir=a.csv", "data.val_dir=null").task.notices
+        about_rows = " ".join(notice for notice in notices if "a.csv, line" in notice)
+        assert said in about_rows if said else not about_rows
+
+
+@pytest.mark.parametrize("name", ["llama", "bert_masked", "bert_classes"])
+def test_control_tokens_in_a_text_are_counted_or_made_text(zoo, name):
+    write_rows(Path("a.jsonl"), [{"text": "w1 [SEP] w2 [SEP] w3", "label": label, "id": 1} for label in CLASSES])
+    settings = zoo.config(name), "data.train_dir=a.jsonl", "data.val_dir=null", "data.seq_length=12"
+    source = transformers.AutoTokenizer.from_pretrained(zoo.folder(name))
+    for split in (False, True):
+        inputs = inputs_of(*settings, f"data.split_special_tokens={split}")
+        expected = source("w1 [SEP] w2 [SEP] w3", split_special_tokens=split)["input_ids"][:-1]
+        assert inputs.train[0]["tokens"][: len(expected)].tolist() == expected and (SEP in expected) != split
+        said = " ".join(inputs.task.notices)
+        assert "control tokens" not in said if split else "as such: 6 of [SEP]. " in said
+        assert f"are not read: {'label, ' * (name != 'bert_classes')}id." in said
+
+
+def test_a_task_claims_only_the_keys_that_it_obeys_for_this_data(zoo):
+    Path("a.txt").write_text("w1 " * 50)
+    Path("a.csv").write_text("text,label\n" + "w1 w2 w3,calm\n" * 20)
+
+    def keys(name, *overrides):
+        used = inputs_of(zoo.config(name), *overrides).task.used_keys
+        return " ".join(sorted(key.removeprefix("data.") for key in used - {"data.dev_choose_samples"}))
+
+    assert keys("llama") == "" and keys("bert_masked") == "mask_probability" and keys("bert_classes") == "label_column"
+    assert keys("llama", "data.train_dir=a.txt", "data.val_dir=null") == "split_special_tokens val_fraction"
+    assert keys("llama", "data.train_dir=a.csv") == "column_names delimiter quoting split_special_tokens text_column"
+
+
+@pytest.mark.parametrize("name", ["llama", "bert_classes"])
+def test_a_row_without_tokens_is_skipped_and_named(zoo, name):
+    rows = [{"input_ids": []}, {"input_ids": [5, 6]}, {"input_ids": [0], "attention_mask": [0]}]
+    write_rows(Path("a.jsonl"), [row | {"label": "calm"} for row in rows])
+    inputs = inputs_of(zoo.config(name), "data.train_dir=a.jsonl")
+    assert len(inputs.train) == 1 and inputs.train[0]["tokens"].tolist() == [5, 6]
+    assert "a.jsonl, line 1 (and 1 more) has no tokens, and is skipped." in " ".join(inputs.task.notices)
+
+
+def test_a_causal_model_stops_at_the_token_that_ended_its_documents(zoo):
+    shutil.copytree(zoo.folder("llama"), "base")  # its config stops at 2
+    transformers.AutoTokenizer.from_pretrained("base", eos_token="[SEP]").save_pretrained("base")
+    Path("a.txt").write_text("w1")
+    settings = zoo.config("llama"), "data.train_dir=a.txt", "data.seq_length=3"
+    for model, stops in (("model.pretrained=base", [SEP, 2]), ("data.tokenizer.type=base", SEP)):
+        inputs = inputs_of(*settings, model)
+        assert inputs.train[0]["tokens"][-1] == SEP and inputs.task.architecture.hf["eos_token_id"] == stops

@@ -3,7 +3,7 @@ from pathlib import Path
 
 from loomtrain.cli.arguments import add_config, config_from
 from loomtrain.cli.export import require_new
-from loomtrain.config.validate import data_problems, problems_of
+from loomtrain.config.validate import data_problems, problems_of, unused_data_keys
 from loomtrain.errors import UserError
 from loomtrain.families.family import Head
 from loomtrain.utils import console
@@ -27,7 +27,7 @@ def main(arguments: Namespace) -> int:
         raise UserError("Fine-tuning and Megatron data are not prepared: give them to `loomtrain train` as they are.")
     rows = task.read(source_of(config, "train"))
     save_dataset(rows, out, task.architecture.labels if task.head is Head.CLASSIFICATION else (), task.tokenizer)
-    for notice in task.notices:
+    for notice in task.notices + unused_data_keys(config, task.used_keys | {"data.val_fraction"}):
         console.say(notice)
     console.say(f"Wrote {len(rows):,} rows of up to {task.seq_length} tokens. Train on them with data.train_dir={out}")
     if task.tokenizer:

@@ -1,13 +1,17 @@
 """Rows to tokens, once for each content: what every task's reading has in common."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from loomtrain.data.batch import IGNORE
+from loomtrain.data.pieces import joins_cleanly, pieces
 from loomtrain.data.sources.readers import Row
 from loomtrain.data.sources.source import Source
 from loomtrain.data.token_cache import TRUNCATED, Columns, TokenCache, write_token_cache
@@ -16,10 +20,11 @@ from loomtrain.errors import UserError
 from loomtrain.utils import console
 from loomtrain.utils.files import cached
 
-_FORMAT = 1  # raise it when the same rows would be encoded differently
-_TEXT_AT_ONCE = 1 << 15  # characters of a text file that are tokenized as one text
+_FORMAT = 2  # raise it when the same rows would be encoded differently
+_TEXT_AT_ONCE = 1 << 15  # characters of a text file that are handed on together
 _GROUP = 1 << 21  # characters, and rows, that go to the tokenizer's threads together
 _GROUP_ROWS = 4096
+TOKEN_COLUMNS = ("input_ids", "attention_mask", "token_type_ids")
 
 Encode = Callable[[Iterator[Row], dict[str, Any]], Iterable[Any]]
 
@@ -31,10 +36,37 @@ def encoded(source: Source, cache_key: Any, encode: Encode) -> TokenCache:
     """
 
     def make(folder: Path) -> None:
-        metadata: dict[str, Any] = {TRUNCATED: 0}
-        write_token_cache(folder, encode(_with_progress(source), metadata), metadata)
+        metadata: dict[str, Any] = {TRUNCATED: 0, "has_columns": False, "warnings": {}, "corrections": []}
+        write_token_cache(folder, encode(_noted(_with_progress(source), metadata), metadata), metadata)
 
     return TokenCache(cached("tokens", [_FORMAT, source.cache_key(), cache_key], make))
+
+
+def _noted(rows: Iterator[Row], metadata: dict[str, Any]) -> Iterator[Row]:
+    """What a reader says of its rows is stored, so that it is said again when the cache is hit."""
+    for row in rows:
+        metadata["has_columns"] |= not row.is_line
+        if row.warning:
+            warn(metadata, row, row.warning)
+        if row.correction and row.correction not in metadata["corrections"]:
+            metadata["corrections"].append(row.correction)
+        yield row
+
+
+def warn(metadata: dict[str, Any], row: Row, warning: str) -> None:
+    """Start-up names the first row with each warning, and counts the others."""
+    metadata.setdefault("warnings", {}).setdefault(warning, [row.where, 0])[1] += 1
+
+
+def count_control_tokens(
+    metadata: dict[str, Any], tokenizer: Tokenizer, tokens: list[int], added: Iterable[int]
+) -> None:
+    """Those that a text spelled out: all that are among its `tokens` but the `added` ones."""
+    if found := tokenizer.control_tokens.keys() & tokens:
+        counts = metadata.setdefault("control_tokens", {})
+        for token, count in (Counter({token: tokens.count(token) for token in found}) - Counter(added)).items():
+            name = tokenizer.control_tokens[token]
+            counts[name] = counts.get(name, 0) + count
 
 
 def _with_progress(source: Source) -> Iterator[Row]:
@@ -69,7 +101,6 @@ def documents(rows: Iterable[Row], column: str) -> Iterator[tuple[str, bool]]:
     for row in rows:
         text = row.values["text"] if row.is_line else row.text(column, "data.text_column")
         same_file = row.is_line and not row.where.endswith(", line 1")
-        # Split before a line with text: no token then spans the split, as one of several line breaks could.
         if lines and (not same_file or (size >= _TEXT_AT_ONCE and text.strip()) or size >= _GROUP):
             yield "".join(lines), not same_file
             lines, size = [], 0
@@ -82,28 +113,45 @@ def documents(rows: Iterable[Row], column: str) -> Iterator[tuple[str, bool]]:
         yield "".join(lines), True
 
 
-def token_stream(source: Source, column: str, tokenizer: Tokenizer, before: list[int], after: list[int]) -> TokenCache:
+def token_stream(
+    source: Source, column: str, tokenizer: Tokenizer, before: list[int], after: list[int], split_special_tokens: bool
+) -> TokenCache:
     """All of the text, with `before` and `after` around each document."""
+    tokenize = partial(tokenizer.encode, split_special_tokens=split_special_tokens)
+
+    def parts(rows: Iterator[Row], corrections: list[str]) -> Iterator[tuple[str, bool]]:
+        """Version 0.1 tokenized each of these by itself."""
+        correction, previous = "a long text file is tokenized as one text", ""
+        for text, ends in documents(rows, column):
+            if previous and correction not in corrections and not joins_cleanly(previous, text, tokenize):
+                corrections.append(correction)
+            previous = "" if ends else text
+            yield text, ends
 
     def encode(rows: Iterator[Row], metadata: dict[str, Any]) -> Iterator[Columns]:
         starts = True
-        for group in groups(documents(rows, column), lambda document: len(document[0])):
-            for (_, ends), tokens in zip(group, tokenizer.encode([text for text, _ in group]), strict=True):
-                yield {"tokens": np.array(before * starts + tokens + after * ends)}
-                starts = ends
+        for group in groups(pieces(parts(rows, metadata["corrections"]), tokenize), lambda piece: len(piece.text)):
+            for piece, tokens in zip(group, tokenize([piece.text for piece in group]), strict=True):
+                tokens = tokens[piece.repeated :]
+                count_control_tokens(metadata, tokenizer, tokens, ())
+                yield {"tokens": np.array(before * starts + tokens + after * piece.ends, int)}
+                starts = piece.ends
 
-    return encoded(source, ["stream", column, tokenizer.folder.name, before, after], encode)
+    return encoded(source, ["stream", column, tokenizer.folder.name, before, after, split_special_tokens], encode)
 
 
 def tokenized(row: Row, metadata: dict[str, Any], longest: int, labels: bool = False, framed: bool = False) -> Columns:
-    """A row that has `input_ids`, without its padding. Truncating a `framed` row keeps its closing token."""
-    names = {"tokens": "input_ids", "mask": "attention_mask", "types": "token_type_ids", "labels": "labels" * labels}
+    """A row that has `input_ids`, without its padding. Truncating a `framed` row keeps its closing token.
+
+    A row that is empty, or all padding, gives no columns.
+    """
+    names = dict(zip(("tokens", "mask", "types", "labels"), (*TOKEN_COLUMNS, "labels" * labels), strict=True))
     columns = {}
     for ours, theirs in names.items():
-        if ours == "tokens" or row.values.get(theirs or "\0") is not None:
+        if ours == "tokens" or (theirs and row.column(theirs)):
             values = row.get(theirs, "data.train_dir")
             try:
-                columns[ours] = array = np.array(values)
+                columns[ours] = array = np.array(values, int if values == [] else None)
             except ValueError:
                 array = np.array(None)
             if array.ndim != 1 or array.dtype.kind not in "iub" or array.shape != columns["tokens"].shape:
@@ -112,11 +160,16 @@ def tokenized(row: Row, metadata: dict[str, Any], longest: int, labels: bool = F
                 raise UserError(f"{row.where}: {theirs} holds a number out of range. Tokenize it again.")
     keep = np.flatnonzero(columns.pop("mask", np.ones_like(columns["tokens"])))
     if not len(keep):
-        raise UserError(f"{row.where} has no tokens: its attention_mask is all 0. Remove the row.")
+        warn(metadata, row, "has no tokens, and is skipped.")
+        return {}
     if len(keep) > longest:
         metadata[TRUNCATED] += 1
         keep = np.append(keep[: longest - 1], keep[-1 if framed else longest - 1])
     for name in ("labels", "types"):
         if name in columns:
             metadata[f"largest_{name}"] = max(metadata.get(f"largest_{name}", 0), int(columns[name][keep].max()))
+    types = columns["types"][keep] if "types" in columns else np.zeros(len(keep))
+    metadata["rows_digest"] = xxhash.xxh3_64_hexdigest(  # what the cache's own digest leaves out
+        metadata.get("rows_digest", "").encode() + types.astype("<i4").tobytes()
+    )
     return {name: values[keep] for name, values in columns.items()}

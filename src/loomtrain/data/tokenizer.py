@@ -1,6 +1,7 @@
 """A run's tokenizer, kept in the cache as the files that `model/` will carry."""
 
 import json
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable
@@ -14,12 +15,25 @@ from typing import Any
 from loomtrain.data.sources.readers import lines
 from loomtrain.errors import UserError
 from loomtrain.utils.files import cached, file_digest
-from loomtrain.utils.hub import model_file
+from loomtrain.utils.hub import model_file, read_json
 
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "sentencepiece.bpe.model", "vocab.txt", "vocab.json")
-_OTHERS = ("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
+_FORMAT = 2  # raise it when the same files would be stored differently
+_VOCABULARIES = (
+    *("tokenizer.json", "vocab.txt", "vocab.json", "tekken.json"),
+    *("tokenizer.model", "sentencepiece.bpe.model", "sentencepiece.model", "spiece.model", "spm.model"),
+)
+_SETTINGS = "tokenizer_config.json"
+_TEMPLATE, _NAMED_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
+_OTHERS = ("merges.txt", _SETTINGS, "special_tokens_map.json", "added_tokens.json", _TEMPLATE, "config.json")
+_RARER = ("*.model", "*.codes", "*.spm", "*.tokenizer", "*vocab*.json", "dict.txt", f"{_NAMED_TEMPLATES}/*.jinja")
 _METADATA = "facts.json"
 _TRAINING_LINES = 1_000_000
+_LONGEST_LINE, _LONGEST_WORD = 1 << 20, 65_000  # that SentencePiece trains on: in bytes, and in characters
+_SAMPLE = [
+    "The tea is in the teapot, isn't it? That's 1,024.50 (or so) for Mr. O'Neil!",
+    " def f(x):\n    return x\t# two  spaces\n\n",
+    "Café naïve Straße, привет, 你好, こんにちは, مرحبا 🙂",
+]
 
 
 @dataclass(frozen=True)
@@ -37,7 +51,7 @@ class Tokenizer:
 
     @cached_property
     def metadata(self) -> dict[str, Any]:
-        """What training needs to know without loading it: see `_save`."""
+        """What training needs to know without loading it: see `_facts`."""
         return json.loads((self.folder / _METADATA).read_bytes())
 
     @property
@@ -47,7 +61,9 @@ class Tokenizer:
         return {path.relative_to(self.folder).as_posix(): path for path in paths}
 
     def copy_to(self, folder: Path) -> None:
-        shutil.copytree(self.folder, folder, ignore=shutil.ignore_patterns(_METADATA), dirs_exist_ok=True)
+        for name, path in self.files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, folder / name)
 
     def encode(self, texts: list[str], split_special_tokens: bool = False) -> list[list[int]]:
         """With no special tokens added. One that a text spells out is that token, unless it is split as text."""
@@ -55,24 +71,50 @@ class Tokenizer:
         split = split_special_tokens or self.hf.split_special_tokens
         return self.hf(texts, split_special_tokens=split, **options)["input_ids"]
 
+    @cached_property
+    def control_tokens(self) -> dict[int, str]:
+        """The special tokens by id, but for the unknown one, which any text can have."""
+        return {token: name for name, token in self.metadata["named"].items() if token != self.metadata["unk"]}
+
+    def with_settings(self, **settings: Any) -> "Tokenizer":
+        """With other values in its tokenizer_config.json, none of which may add a token."""
+
+        def make(folder: Path) -> None:
+            shutil.copytree(self.folder, folder, dirs_exist_ok=True)
+            (folder / _SETTINGS).write_text(json.dumps(read_json(folder / _SETTINGS) | settings, indent=2))
+
+        return Tokenizer(cached("tokenizers", [self.folder.name, settings], make))
+
 
 def load_tokenizer(source: str) -> Tokenizer | None:
     """From a Hub name, a folder or a SentencePiece file. None where the model has no tokenizer."""
     if Path(source).is_file():
         if Path(source).suffix != ".model":
             raise UserError(f"data.tokenizer.type={source} is not a SentencePiece .model file. Name its folder.")
-        return _cached([Path(source)], lambda: _from_sentencepiece(Path(source)))
-    files = [path for name in _VOCABULARIES if (path := model_file(source, name))]
-    if not files:
+        return _from_sentencepiece(Path(source))
+    files = {name: path for name in (*_VOCABULARIES, *_OTHERS) if (path := model_file(source, name))}
+    if not files.keys() & _VOCABULARIES and not (_SETTINGS in files and _needs_no_vocabulary(files[_SETTINGS])):
         return None
-    files += [path for name in (*_OTHERS, "config.json") if (path := model_file(source, name))]
+    if files.keys() - {"config.json"} == {"tokenizer.model"}:
+        return _from_sentencepiece(files["tokenizer.model"])
+    rarer = sorted(path for pattern in _RARER for path in Path(source).glob(pattern) if path.is_file())
 
     def load() -> Any:
         from transformers import AutoTokenizer
 
-        return AutoTokenizer.from_pretrained(files[0].parent, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
 
-    return _cached(files, load)
+    # A Hub model's other files come with the loading. Its folder is named after its revision, which covers them.
+    paths = [*files.values(), *rarer]
+    return _cached(paths, load, None if Path(source).is_dir() else paths[0].parent.name)
+
+
+def _needs_no_vocabulary(settings: Path) -> bool:
+    """As one of bytes or characters does."""
+    import transformers
+
+    kind = getattr(transformers, str(read_json(settings).get("tokenizer_class")), None)
+    return kind is not None and not kind.vocab_files_names
 
 
 def load_bpe(vocabulary: Path, merges: Path) -> Tokenizer:
@@ -97,9 +139,8 @@ def with_chat_template(tokenizer: Tokenizer, template: str) -> Tokenizer:
         raise UserError(f"data.chat_template={template[:80]} is neither a Jinja template nor a file that holds one.")
 
     def make(folder: Path) -> None:
-        changed = Tokenizer(tokenizer.folder).hf
-        changed.chat_template = template
-        _save(changed, folder)
+        shutil.copytree(tokenizer.folder, folder, ignore=shutil.ignore_patterns(_NAMED_TEMPLATES), dirs_exist_ok=True)
+        (folder / _TEMPLATE).write_text(template, encoding="utf-8")
 
     return Tokenizer(cached("tokenizers", [tokenizer.folder.name, template], make))
 
@@ -110,7 +151,8 @@ def train_tokenizer(texts: Iterable[str], cache_key: Any, size: int) -> Tokenize
     def train(folder: Path) -> None:
         import sentencepiece
 
-        sample = list(islice((line for text in texts for line in text.splitlines() if line.strip()), _TRAINING_LINES))
+        sentences = (each for text in texts for line in text.splitlines() if line.strip() for each in _sentences(line))
+        sample = list(islice(sentences, _TRAINING_LINES))
         if not sample:
             raise UserError("data.train_dir has no text to train a tokenizer on. Name a file that holds some.")
         try:
@@ -125,50 +167,82 @@ def train_tokenizer(texts: Iterable[str], cache_key: Any, size: int) -> Tokenize
                     normalization_rule_name="identity",
                     remove_extra_whitespaces=False,
                     allow_whitespace_only_pieces=True,
-                    max_sentence_length=1 << 20,
+                    max_sentence_length=_LONGEST_LINE,
                     minloglevel=3,
                 )
         except RuntimeError as error:
             raise UserError(f"data.tokenizer.vocab_size={size} does not suit this text: {error}") from error
 
-    path = cached("sentencepiece", [cache_key, size], train) / "tokenizer.model"
-    return _cached([path], lambda: _from_sentencepiece(path))
+    return _from_sentencepiece(cached("sentencepiece", [_FORMAT, cache_key, size], train) / "tokenizer.model")
 
 
-def _from_sentencepiece(path: Path) -> Any:
-    import sentencepiece
-    from transformers import LlamaTokenizer
-
-    original = sentencepiece.SentencePieceProcessor(model_file=str(path))
-    ids = {"unk_token": original.unk_id(), "bos_token": original.bos_id(), "eos_token": original.eos_id()}
-    special = {name: original.id_to_piece(token) if token >= 0 else None for name, token in ids.items()}
-    with tempfile.TemporaryDirectory() as folder:
-        shutil.copyfile(path, Path(folder) / "tokenizer.model")
-        return LlamaTokenizer.from_pretrained(folder, add_bos_token=original.bos_id() >= 0, **special)
+def _sentences(line: str) -> list[str]:
+    """SentencePiece skips a line that is too long, and ends the process at a word that is."""
+    if len(line) < _LONGEST_WORD or (
+        len(line.encode()) <= _LONGEST_LINE and max(map(len, line.split(" "))) < _LONGEST_WORD
+    ):
+        return [line]
+    return re.findall(r".{1,4096}(?= |$)|.{1,4096}", line)
 
 
-def _cached(files: list[Path], load: Callable[[], Any]) -> Tokenizer:
+def _from_sentencepiece(path: Path) -> Tokenizer:
+    def load() -> Any:
+        import sentencepiece
+        from transformers import PreTrainedTokenizerFast
+
+        original = sentencepiece.SentencePieceProcessor(model_file=str(path))
+        ids = {f"{name}_token": getattr(original, f"{name}_id")() for name in ("unk", "bos", "eos", "pad")}
+        special = {name: original.id_to_piece(token) for name, token in ids.items() if token >= 0}
+        with tempfile.TemporaryDirectory() as folder:
+            # Unlike Llama's class, the generic one follows the file: its algorithm, its scores and its normalization.
+            shutil.copyfile(path, Path(folder) / "tokenizer.model")
+            tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, add_bos_token="bos_token" in special, **special)
+        tokenizer.init_kwargs["vocab_file"], tokenizer.padding_side = str(path), "left"
+        return tokenizer
+
+    return _cached([path], load, correction="a SentencePiece file gives SentencePiece's own tokens")
+
+
+def _cached(files: list[Path], load: Callable[[], Any], revision: Any = None, correction: str = "") -> Tokenizer:
     def make(folder: Path) -> None:
         try:
             tokenizer = load()
         except Exception as error:  # the tokenizers library raises the base class itself
             raise UserError(f"The tokenizer in {files[0].parent} did not load ({error}). Name another.") from error
-        _save(tokenizer, folder)
+        _copy(tokenizer, folder, files[0].parent)
+        corrections = [correction or ("" if tokenizer.is_fast else "the tokenizer is read from its original files")]
+        (folder / _METADATA).write_text(json.dumps(_facts(tokenizer) | {"corrections": [*filter(None, corrections)]}))
 
-    cache_key = [[(path.name, file_digest(path)) for path in files], version("transformers")]
-    return Tokenizer(cached("tokenizers", cache_key, make))
+    contents = [(path.name, file_digest(path)) for path in files]
+    return Tokenizer(cached("tokenizers", [_FORMAT, contents, revision, correction, version("transformers")], make))
 
 
-def _save(tokenizer: Any, folder: Path) -> None:
+def _copy(tokenizer: Any, folder: Path, source: Path) -> None:
     tokenizer.truncation_side = "right"
     tokenizer.save_pretrained(folder)
+    # Some slow tokenizers write files that they misread, and other programs want SentencePiece's own.
+    for key, name in tokenizer.vocab_files_names.items():
+        original = Path(tokenizer.init_kwargs.get(key) or source / name)
+        if original.is_file() and (original.suffix == ".model" or not tokenizer.is_fast):
+            shutil.copyfile(original, folder / name)
+    sample, copy = [*_SAMPLE, " a ".join(tokenizer.all_special_tokens) + " b"], Tokenizer(folder).hf
+    for text in sample:
+        if dict(copy(text, text)) != dict(tokenizer(text, text)):
+            raise UserError(
+                f"The tokenizer in {source} changes when transformers saves it: {text!r} becomes "
+                f"{copy.tokenize(text)[:12]}, not {tokenizer.tokenize(text)[:12]}. Name another."
+            )
+
+
+def _facts(tokenizer: Any) -> dict[str, Any]:
     bare, framed = tokenizer("a", add_special_tokens=False)["input_ids"], tokenizer("a")["input_ids"]
     start = next(index for index in range(len(framed) + 1) if framed[index : index + len(bare)] == bare)
-    metadata = {
+    added = {str(each): token for token, each in tokenizer.added_tokens_decoder.items() if each.special}
+    return {
         "size": len(tokenizer),
         "before": framed[:start],  # what it puts around a text
         "after": framed[start + len(bare) :],
         "special": sorted(tokenizer.all_special_ids),
-        **{name: getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "mask")},
+        "named": added | {name: tokenizer.convert_tokens_to_ids(name) for name in tokenizer.all_special_tokens},
+        **{name: getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "mask", "pad", "unk")},
     }
-    (folder / _METADATA).write_text(json.dumps(metadata))

@@ -29,6 +29,7 @@ def read_data(task: Task) -> tuple[Rows | None, Rows | None]:
     train = task.read(source_of(config, "train")) if data.train_dir or data.data_prefix else None
     if data.val_dir or data.data_prefix:
         return train, task.read(source_of(config, "validation")) if has_validation(config) else None
+    task.used_keys.add("data.val_fraction")
     return _hold_out(train, config) if data.val_fraction and train else (train, None)
 
 
@@ -36,7 +37,8 @@ def source_of(config: Config, split: str) -> Source:
     data = config.data
     location = data.train_dir if split == "train" else data.val_dir
     dialect = Dialect(data.column_names, data.delimiter, data.quoting)
-    return Source(location or "", split, data.dev_choose_samples, dialect)
+    held_out = source_of(config, "validation") if split == "train" and data.val_dir else None
+    return Source(location or "", split, data.dev_choose_samples, dialect, held_out)
 
 
 def tokenizer_of(config: Config) -> Tokenizer | None:

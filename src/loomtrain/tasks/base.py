@@ -14,7 +14,7 @@ from loomtrain.config import Config
 from loomtrain.config.derive import seq_length_of
 from loomtrain.data import Columns, MicroBatch, Rows, Sequence, Source, Tokenizer
 from loomtrain.data.token_cache import TRUNCATED, TokenCache
-from loomtrain.errors import UserError
+from loomtrain.errors import UserError, short_list
 from loomtrain.families.architecture import Architecture
 from loomtrain.families.family import Head
 from loomtrain.utils.lazy import torch
@@ -144,8 +144,31 @@ class Task(ABC):
                 f"{metadata[TRUNCATED]:,} of the {metadata.get('examples', len(cache)):,} rows of {source.location} "
                 f"were truncated to {self.seq_length} tokens."
             )
+        for warning, (where, count) in metadata["warnings"].items():
+            self.notices.append(f"{where}{f' (and {count - 1:,} more)' * (count > 1)} {warning}")
+        if spelled := metadata.get("control_tokens"):
+            self.notices.append(self._control_tokens_notice(source, spelled))
         self.used_keys |= source.used_keys()
         self.notices += [notice for notice in source.notices() if notice not in self.notices]
-        self.corrections += [change for change in source.corrections() if change not in self.corrections]
         self.digests[source.split] = metadata["digest"]
+        if "rows_digest" in metadata:
+            self.digests[f"{source.split}_rows"] = metadata["rows_digest"]
+        elif self.tokenizer and source.split == "train":
+            self.corrections += self.tokenizer.metadata["corrections"]
+        if source.split == "train":
+            self.corrections += source.corrections() + metadata["corrections"]
         return cache
+
+    def _control_tokens_notice(self, source: Source, spelled: dict[str, int]) -> str:
+        counts = short_list(f"{count:,} of {name}" for name, count in spelled.items())
+        fix = "To read them as text, set data.split_special_tokens=true."
+        if self.config.data.split_special_tokens:
+            fix = "This tokenizer cannot read them as text: if they are not meant, remove them."
+        return f"The texts of {source.location} spell out control tokens, which the model gets as such: {counts}. {fix}"
+
+    def name_unread_columns(self, source: Source, *read: str | None) -> None:
+        first = source.first()
+        known = {first.column(name) for name in read if name}
+        unread = [name[:40] for name, value in first.values.items() if name not in known and value is not None]
+        if any(unread) and not first.is_line and source.split == "train":
+            self.notices.append(f"These columns of {source.location} are not read: {short_list(filter(None, unread))}.")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from loomtrain.data import IGNORE, Columns, Sequence, Source, Tokenizer
+from loomtrain.data import IGNORE, Columns, Rows, Sequence, Source, Tokenizer
 from loomtrain.data.token_cache import TokenBlocks
 from loomtrain.data.tokenization import token_stream
 from loomtrain.tasks.lm_base import PretrainingTask
@@ -13,9 +13,14 @@ class CausalLM(PretrainingTask):
     pipeline = "text-generation"
     sparse_labels = False
 
+    def read(self, source: Source) -> Rows:
+        self.stop_where_documents_end()
+        return super().read(source)
+
     def token_blocks(self, source: Source, tokenizer: Tokenizer) -> TokenBlocks:
-        before, eos = tokenizer.metadata["before"], tokenizer.metadata["eos"]
-        stream = token_stream(source, self.config.data.text_column, tokenizer, before, [] if eos is None else [eos])
+        data, before, eos = self.config.data, tokenizer.metadata["before"], tokenizer.metadata["eos"]
+        after = [] if eos is None else [eos]
+        stream = token_stream(source, data.text_column, tokenizer, before, after, data.split_special_tokens)
         return TokenBlocks(stream, self.seq_length)
 
     def sequences(self, row: Columns, key: tuple[int | str, ...]) -> list[Sequence]:

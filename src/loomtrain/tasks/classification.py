@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
@@ -9,15 +10,18 @@ import numpy as np
 
 from loomtrain.data import IGNORE, Columns, MicroBatch, Row, Rows, Sequence, Source
 from loomtrain.data.token_cache import TRUNCATED
-from loomtrain.data.tokenization import encoded, groups, tokenized
+from loomtrain.data.tokenization import TOKEN_COLUMNS, count_control_tokens, encoded, groups, tokenized
 from loomtrain.errors import UserError, short_list
 from loomtrain.families.family import Head
 from loomtrain.tasks.base import Loss, Metric, Task
-from loomtrain.tasks.labels import Labelled, LabelReader, choose_classes, numbered
+from loomtrain.tasks.labels import Labelled, LabelReader, choose_classes, meaning, numbered
+from loomtrain.tasks.padding import for_pipelines
 from loomtrain.utils import console
+from loomtrain.utils.files import digest
 from loomtrain.utils.lazy import torch
 
 _MOST_IN_CONFUSION_TABLE = 24
+_TEXT_KEYS = ["data.text_column", "data.text_pair_column", "data.split_special_tokens"]
 _CHARACTERS_A_TOKEN = 256  # far more than any has: text past this cannot reach the model, so it is not tokenized
 
 
@@ -31,52 +35,70 @@ class Classification(Task):
     def read(self, source: Source) -> Rows:
         data, first = self.config.data, source.first()
         column = first.column(data.label_column, *["labels"] * (data.label_column == "label")) or data.label_column
-        declared = source.class_names(column) if first.column(column) else None
         has_tokens = bool(first.column("input_ids"))
         tokenizer = None if has_tokens else self.require_tokenizer(f"{source.location} holds text")
 
         def encode(rows: Iterator[Row], metadata: dict[str, Any]) -> Iterator[dict[str, Any]]:
-            labels = LabelReader(column, declared)
+            labels = LabelReader(column)
             if has_tokens:
                 for row in rows:
-                    columns = tokenized(row, metadata, self.seq_length, framed=not self.architecture.causal)
-                    yield columns | {"label": [labels.number(row)]}
+                    if columns := tokenized(row, metadata, self.seq_length, framed=not self.architecture.causal):
+                        yield columns | {"label": [labels.number(row)]}
             else:
                 yield from self._encode_texts(rows, labels, metadata)
-            metadata["first_seen"] = list(labels.first_seen.items())
+            metadata["corrections"] += ["a ClassLabel is read as its name in its own file"] * labels.corrected
+            metadata.update(
+                first_seen=[*labels.first_seen.items()], declared=[*labels.declared], doubts=labels.doubts()
+            )
 
-        columns = [data.text_column, data.text_pair_column, column]
-        cache_key = ["classes", columns, self.seq_length, self.architecture.causal, tokenizer and tokenizer.folder.name]
+        if self.tokenizer and not self.classes:
+            self.architecture, self.tokenizer = for_pipelines(self.config, self.architecture, self.tokenizer)
+            if self.architecture.causal and self.architecture.pad_id in self.tokenizer.metadata["after"]:
+                self.corrections.append("the class is read before a text's closing token, since that one also pads")
+        texts = TOKEN_COLUMNS if has_tokens else (data.text_column, data.text_pair_column)
+        settings = [self.seq_length, self.architecture.causal, data.split_special_tokens]
+        cache_key = ["classes", texts, column, settings, tokenizer and self.tokenizer and self.tokenizer.folder.name]
         cache = self.checked(encoded(source, cache_key, encode), source)
+        self.name_unread_columns(source, column, *texts)
+        self.used_keys |= {"data.label_column", *_TEXT_KEYS * (not has_tokens)}
         if empty := cache.metadata.get("empty"):
             self.notices.append(f"{empty:,} of the {len(cache):,} texts of {source.location} are empty.")
         if not self.classes:
-            self._choose([label for label, _ in cache.metadata["first_seen"]], declared, source)
-        return Labelled.of(cache, self.classes, self.by_number)
+            self._choose(cache.metadata, source)
+        rows = Labelled.of(cache, self.classes, self.by_number)
+        # The cache's own digest has the labels only as numbered in the order that they came.
+        self.digests[f"{source.split}_labels"] = digest([self.classes[index] for index in rows.ids])
+        return rows
 
     def _encode_texts(self, rows: Iterator[Row], labels: LabelReader, metadata: dict[str, Any]) -> Iterator[Any]:
-        data, tokenizer = self.config.data, self.require_tokenizer("The data holds text").hf
+        data, tokenizer = self.config.data, self.require_tokenizer("The data holds text")
         columns = {"data.text_column": data.text_column, "data.text_pair_column": data.text_pair_column}
-        most = _CHARACTERS_A_TOKEN * self.seq_length
+        most, longest = _CHARACTERS_A_TOKEN * self.seq_length, self.seq_length
         examples = (
             ([row.text(name, key)[:most] for key, name in columns.items() if name], labels.number(row), row.where)
             for row in rows
         )
+        frame = tokenizer.hf(*["a" for name in columns.values() if name])["input_ids"]
         for group in groups(examples, lambda example: sum(map(len, example[0]))):
             texts = [list(column) for column in zip(*(example[0] for example in group), strict=True)]
-            result = tokenizer(*texts, truncation=True, max_length=self.seq_length)
-            for index, (_, label, where) in enumerate(group):
-                if not result["input_ids"][index]:
+            result = tokenizer.hf(*texts, truncation=True, max_length=longest)
+            for index, (own, label, where) in enumerate(group):
+                if not (tokens := result["input_ids"][index]):
                     raise UserError(f"{where} has an empty text. Fill it in or remove the row.")
-                metadata["empty"] = metadata.get("empty", 0) + (not texts[0][index].strip())
-                metadata[TRUNCATED] += bool(result.encodings[index].overflowing)
-                row = {"tokens": result["input_ids"][index], "label": [label]}
+                metadata["empty"] = metadata.get("empty", 0) + (not own[0].strip())
+                if result.encodings:
+                    metadata[TRUNCATED] += bool(result.encodings[index].overflowing)
+                elif len(tokens) == longest:  # a slow tokenizer does not say
+                    metadata[TRUNCATED] += len(tokenizer.hf(*own, verbose=False)["input_ids"]) > longest
+                count_control_tokens(metadata, tokenizer, tokens, frame)
+                row = {"tokens": tokens, "label": [label]}
                 if "token_type_ids" in result:
                     row["types"] = result["token_type_ids"][index]
                     metadata["largest_types"] = max(metadata.get("largest_types", 0), *row["types"])
                 yield row
 
-    def _choose(self, seen: list[str], declared: list[str] | None, source: Source) -> None:
+    def _choose(self, metadata: dict[str, Any], source: Source) -> None:
+        seen, declared = [label for label, _ in metadata["first_seen"]], metadata["declared"]
         count, models = self.config.model.num_labels, self.architecture.labels
         fixed = source.split == "validation" and models  # no training data came first: a saved model is being scored
         classes = models if fixed else choose_classes(seen, declared, models, count)
@@ -86,9 +108,13 @@ class Classification(Task):
                 f"{source.location} has {len(classes)} different labels ({short_list(classes)}), but {wanted}. "
                 "Check data.label_column."
             )
-        spellings = [name.casefold() for name in classes]
-        if alike := [name for name in classes if spellings.count(name.casefold()) > 1]:
-            self.notices.append(f"These labels differ only in case, but are separate classes: {short_list(alike)}.")
+        meanings = Counter(map(meaning, classes))
+        if alike := [name for name in classes if meanings[meaning(name)] > 1]:
+            self.notices.append(f"These labels differ only in spelling, but are separate classes: {short_list(alike)}.")
+        if doubts := [doubt for name, doubt in metadata["doubts"].items() if name in classes and name not in models]:
+            more = [f"{len(doubts) - 3:,} more labels are doubtful too."] * (len(doubts) > 3)
+            fix = "Each becomes a class of its own: correct or remove the rows if that is not meant."
+            self.notices.append(" ".join([*doubts[:3], *more, fix]))
         self.use_classes(classes)
         self.by_number = classes == models or bool(declared)
         # `transformers` leaves the names of two unnamed classes out of config.json.
@@ -114,7 +140,9 @@ class Classification(Task):
 
     def sequences(self, row: Columns, key: tuple[int | str, ...]) -> list[Sequence]:
         labels = np.full(len(row["tokens"]), IGNORE)
-        labels[-1 if self.architecture.causal else 0] = row["label"][0]  # the token that has seen the whole text
+        # A decoder's last token has seen the whole text. As in `transformers`, padding does not count.
+        real = np.flatnonzero(row["tokens"] != self.architecture.hf.get("pad_token_id"))
+        labels[real.max(initial=0) if self.architecture.causal else 0] = row["label"][0]
         return [Sequence(row["tokens"], labels, row["types"] if len(row.get("types", ())) else None)]
 
     def loss(self, outputs: torch.Tensor, batch: MicroBatch) -> Loss:

@@ -11,7 +11,7 @@ import numpy as np
 
 from loomtrain.data import IGNORE, Columns, MicroBatch, Row, Rows, Source, Tokenizer
 from loomtrain.data.token_cache import TokenBlocks
-from loomtrain.data.tokenization import encoded, tokenized
+from loomtrain.data.tokenization import TOKEN_COLUMNS, encoded, tokenized
 from loomtrain.errors import UserError
 from loomtrain.tasks.base import Loss, Metric, Task
 
@@ -32,6 +32,15 @@ class TokenLoss(Task):
     def compute_metrics(self, loss: Loss) -> dict[str, float]:
         return {"perplexity": math.exp(min(loss.total / loss.count, 700))}
 
+    def stop_where_documents_end(self) -> None:
+        """Have the exported model stop at the tokenizer's EOS. A pretrained one keeps its other stop tokens."""
+        eos = self.tokenizer.metadata["eos"] if self.tokenizer else None
+        given = self.architecture.hf.get("eos_token_id")
+        stops = given if isinstance(given, list) else [given] * (given is not None)
+        if eos is not None and eos not in stops and eos < self.architecture.vocab_size:
+            keeps = stops and self.config.model.pretrained and not self.config.data.tokenizer.type
+            self.architecture = self.architecture.replace(eos_token_id=[eos, *stops] if keeps else eos)
+
 
 class PretrainingTask(TokenLoss):
     full_length = True
@@ -41,9 +50,12 @@ class PretrainingTask(TokenLoss):
 
     def read(self, source: Source) -> Rows:
         if source.first().column("input_ids"):
+            self.name_unread_columns(source, *TOKEN_COLUMNS, "labels" if self.architecture.causal else None)
             return self._read_tokenized(source)
         blocks = self.token_blocks(source, self.require_tokenizer(f"{source.location} holds text"))
         tokens = self.checked(blocks.cache, source).metadata["tokens"]
+        self.used_keys |= {"data.split_special_tokens", *["data.text_column"] * blocks.cache.metadata["has_columns"]}
+        self.name_unread_columns(source, self.config.data.text_column)
         if self.seq_length <= len(blocks.before + blocks.after) or not len(blocks):
             raise UserError(
                 f"{source.location} has {tokens:,} tokens, which make no block of {self.seq_length}. "
@@ -63,6 +75,8 @@ class PretrainingTask(TokenLoss):
             metadata["targets"] = 0
             for row in rows:
                 columns = tokenized(row, metadata, self.seq_length, labels=causal, framed=not causal)
+                if not columns:
+                    continue
                 labels = columns.get("labels", columns["tokens"])
                 metadata["targets"] += int((labels[causal:] != IGNORE).sum())
                 if np.array_equal(labels, columns["tokens"]):

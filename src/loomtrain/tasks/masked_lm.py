@@ -28,11 +28,12 @@ class MaskedLM(PretrainingTask):
         mask = self._metadata["mask"]
         if mask is None or mask >= self.architecture.vocab_size:
             raise UserError("The tokenizer has no mask token that the model knows. Set data.tokenizer.type to its own.")
+        self.used_keys.add("data.mask_probability")
         return super().read(source)
 
     def token_blocks(self, source: Source, tokenizer: Tokenizer) -> TokenBlocks:
-        before, after = tokenizer.metadata["before"], tokenizer.metadata["after"]
-        stream = token_stream(source, self.config.data.text_column, tokenizer, [], after)
+        data, before, after = self.config.data, tokenizer.metadata["before"], tokenizer.metadata["after"]
+        stream = token_stream(source, data.text_column, tokenizer, [], after, data.split_special_tokens)
         return TokenBlocks(stream, self.seq_length, tuple(before), tuple(after))
 
     @cached_property

@@ -8,7 +8,7 @@ import numpy as np
 
 from loomtrain.config.derive import blend_of, splits_of
 from loomtrain.data import IGNORE, Columns, Rows, Sequence, Source
-from loomtrain.data.sources.megatron import Blend, Windows, document_span
+from loomtrain.data.sources.megatron import Blend, Windows, document_span, sample_digest
 from loomtrain.errors import UserError
 from loomtrain.tasks.lm_base import TokenLoss
 from loomtrain.utils.files import digest, file_digest
@@ -24,6 +24,10 @@ class MegatronLM(TokenLoss):
         data, (train, validation) = self.config.data, splits_of(self.config)
         if data.eod_mask_loss or data.reset_position_ids or data.reset_attention_mask:
             self.end_of_document = self.require_tokenizer("The ends of documents are asked for").metadata["eos"]
+        self.used_keys |= {"data.splits_string", "data.no_seqlen_plus_one_input_tokens"}
+        if self.end_of_document is not None:
+            self.used_keys |= {"data.eod_mask_loss", "data.reset_position_ids", "data.reset_attention_mask"}
+        self.stop_where_documents_end()
         shares = (0, train) if source.split == "train" else (train, train + validation)
         length, blend = self.seq_length + (not data.no_seqlen_plus_one_input_tokens), blend_of(self.config)
         parts: list[Rows] = []
@@ -36,6 +40,7 @@ class MegatronLM(TokenLoss):
                     "Lower data.seq_length, or change data.splits_string."
                 )
         self.digests[source.split] = digest([[file_digest(Path(f"{prefix}.idx")), weight] for prefix, weight in blend])
+        self.digests[f"{source.split}_tokens"] = digest([sample_digest(prefix) for prefix, _ in blend])
         if len(parts) == 1:
             return parts[0]
         if source.split == "validation":

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from loomtrain.data.sampler import Shuffle
 from loomtrain.data.token_cache import Columns, Rows
@@ -16,6 +17,7 @@ from loomtrain.errors import UserError
 from loomtrain.utils.rng import derive_seed
 
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, sequences, document boundaries
+_SAMPLE_BYTES = 1 << 16
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
 
@@ -68,6 +70,14 @@ def document_span(prefix: str, first: float, last: float) -> tuple[Path, str, ra
     documents = round(first * count), round(last * count)
     edges = [int(starts[edge]) // width if edge < count else total for edge in documents]
     return data, _DTYPES[code], range(*edges)
+
+
+def sample_digest(prefix: str) -> str:
+    """Of 64 evenly spaced parts of the tokens. All of them could be terabytes."""
+    data, content = np.memmap(f"{prefix}.bin", "u1", "r"), xxhash.xxh3_64()
+    for start in range(0, len(data), max(_SAMPLE_BYTES, len(data) // 64)):
+        content.update(data[start : start + _SAMPLE_BYTES].tobytes())
+    return content.hexdigest()
 
 
 class Blend:

@@ -3,19 +3,24 @@
 Values are taken as written: `datasets` would turn the texts NA and 007 into a missing value and a number.
 """
 
+import io
 import json
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+import lzma
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from loomtrain.errors import UserError, short_list
 from loomtrain.utils.lazy import LazyModule
 
-pyarrow, parquet = LazyModule("pyarrow"), LazyModule("pyarrow.parquet")
+fsspec, pyarrow, parquet = LazyModule("fsspec"), LazyModule("pyarrow"), LazyModule("pyarrow.parquet")
 
 LONGEST_ROW = 1 << 24  # characters
 ROWS_AT_ONCE = 128
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd"}
 
 
 @dataclass(frozen=True)
@@ -23,31 +28,42 @@ class Row:
     where: str
     values: dict[str, Any]
     is_line: bool = False  # of a plain text file, which continues in the next row
+    class_names: Mapping[str, list[str]] = field(default_factory=dict)  # of its file's ClassLabel columns
+    columns_known: bool = False  # its format names the columns, so a header cannot be missing
+    warning: str | None = None  # what is odd about it
+    correction: str | None = None  # how version 0.1 read it differently
 
     def column(self, *names: str) -> str | None:
-        """The first of these columns that the row has, in whatever letter case."""
-        for name in names:
-            alike = [name] if name in self.values else [key for key in self.values if same_name(key, name)]
-            if len(alike) > 1:
-                raise UserError(f"{self.where} has the columns {short_list(alike)}. Name one of them exactly.")
-            if alike:
-                return alike[0]
-        return None
+        """The first of these columns in which the row has a value, in whatever letter case.
+
+        A table has null where JSON leaves a key out, so the two count as the same.
+        """
+        keys = (self._key(name) for name in names)
+        return next((key for key in keys if key and self.values[key] is not None), None)
+
+    def _key(self, name: str) -> str | None:
+        alike = [name] if name in self.values else [key for key in self.values if same_name(key, name)]
+        if len(alike) > 1:
+            raise UserError(f"{self.where} has the columns {short_list(alike)}. Name one of them exactly.")
+        return alike[0] if alike else None
 
     def get(self, name: str, key: str) -> Any:
         """The value in a column; `key` is the setting that names the column."""
-        if column := self.column(name):
+        if column := self._key(name):
             return self.values[column]
         if self.is_line:
-            raise UserError(f"{self.where} is plain text with no column {name!r}. Name its columns: data.column_names.")
+            is_json = self.values["text"].lstrip().startswith("{")
+            fix = "If it is JSON, rename it to .jsonl." if is_json else "Name its columns: data.column_names."
+            raise UserError(f"{self.where} is plain text with no column {name!r}. {fix}")
+        fix = f"Set {key}" if key.endswith("_column") else "Add that column"
         raise UserError(
             f"{self.where} has no column {name!r}, only {short_list(repr(name[:40]) for name in self.values)}. "
-            f"Set {key}, or data.column_names if the file has no header."
+            f"{fix}{'' if self.columns_known else ', or set data.column_names if the file has no header'}."
         )
 
     def text(self, name: str, key: str) -> str:
         value = self.get(name, key)
-        if type(value) not in (str, int, float):
+        if type(value) not in (str, int, float) or value != value:
             raise UserError(
                 f"{self.where} has {json.dumps(value, default=str)[:40]} as its {name!r}. Give it a string."
             )
@@ -67,31 +83,66 @@ def too_long(where: str) -> UserError:
     return UserError(f"{where} is longer than the limit of {LONGEST_ROW:,} characters a row. Split it.")
 
 
-def lines(path: Path, limit: int = LONGEST_ROW) -> Iterator[str]:
-    """Whatever ended a line, it ends in \\n here."""
+def suffix_of(path: Path) -> str:
+    """That of the content: `.jsonl` for `a.JSONL.gz`."""
+    return (Path(path.stem) if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Any]:
+    """The file's bytes, decompressed."""
+    compression = COMPRESSIONS.get(path.suffix.lower())
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            for number, line in enumerate(iter(lambda: file.readline(limit + 1), ""), 1):
-                if len(line) > limit:
-                    raise too_long(f"{path}, line {number}")
-                yield line
-    except UnicodeDecodeError as error:
+        with path.open("rb") as file:
+            if compression == "zstd":  # fsspec's reader takes a truncated file for a whole one
+                yield io.BufferedReader(pyarrow.input_stream(file, compression))
+            else:
+                yield fsspec.compression.compr[compression](file, mode="rb")
+    except UnicodeError as error:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8 (in a spreadsheet: CSV UTF-8).") from error
-    except OSError as error:
-        raise UserError(f"{path} cannot be read: {error.strerror}.") from error
+    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise UserError(f"{path} cannot be read: {reason}. Check that it is whole, and readable.") from error
+
+
+def lines(path: Path, newline: str | None = None) -> Iterator[str]:
+    """Whatever ended a line, it ends in \\n here, unless `newline` says otherwise as it does to `open`."""
+    with opened(path) as raw:
+        file = io.TextIOWrapper(raw, "utf-8-sig", newline=newline)
+        for number, line in enumerate(iter(lambda: file.readline(LONGEST_ROW + 1), ""), 1):
+            if len(line) > LONGEST_ROW:
+                raise too_long(f"{path}, line {number}")
+            if number == 1 and "\0" in line[:4]:  # UTF-16 of plain letters also decodes as UTF-8
+                raise UnicodeError
+            yield line
+
+
+def start_of(path: Path) -> bytes:
+    """The first bytes that say something."""
+    with opened(path) as file:
+        return file.read(4096).lstrip(b"\xef\xbb\xbf \t\r\n")
+
+
+def holds_json(path: Path) -> bool:
+    """Whether its first line is a JSON object."""
+    try:
+        return start_of(path).startswith(b"{") and bool(json.loads(next(filter(str.strip, lines(path)))))
+    except (ValueError, RecursionError):
+        return False
 
 
 def read_text(path: Path) -> Iterator[Row]:
+    warning = "is JSON, but is read as plain text. To read its columns, rename it to .jsonl." * holds_json(path)
     for number, line in enumerate(lines(path), 1):
-        yield Row(f"{path}, line {number}", {"text": line}, is_line=True)
+        yield Row(f"{path}, line {number}", {"text": line}, is_line=True, warning=warning if number == 1 else None)
 
 
 def read_json(path: Path) -> Iterator[Row]:
     """A list of objects, or an object a line. Users give either form either suffix."""
-    with path.open("rb") as file:
-        is_list = file.read(4096).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"[")
-    if is_list:
-        for number, record in enumerate(_parse("".join(lines(path, path.stat().st_size)), path, 1), 1):
+    if start_of(path).startswith(b"["):
+        with opened(path) as file:
+            records = _parse(file.read().decode("utf-8-sig"), path, 1)
+        for number, record in enumerate(records, 1):
             yield _record(f"{path}, row {number}", record)
     else:
         for number, line in enumerate(lines(path), 1):
@@ -111,23 +162,66 @@ def _parse(text: str, path: Path, first_line: int) -> Any:
 def _record(where: str, record: Any) -> Row:
     if not isinstance(record, dict):
         raise UserError(f'{where} is not a JSON object. Write each row as {{"text": ...}}.')
-    return Row(where, record)
+    return Row(where, record, columns_known=True)
 
 
-def read_tables(name: str, tables: Iterable[Any]) -> Iterator[Row]:
-    records = (record for table in tables for record in table.to_pylist())
-    for number, record in enumerate(records, 1):
-        yield Row(f"{name}, row {number}", record)
+def read_tables(name: str, tables: Iterable[Any], class_names: Mapping[str, list[str]]) -> Iterator[Row]:
+    number = 0
+    for table in tables:
+        nested = {column.name: column.type for column in table.schema if _holds_objects(column.type)}
+        for record in table.to_pylist():
+            number += 1
+            plain = {column: _as_in_json(record[column], kind) for column, kind in nested.items()}
+            changed = any(value != record[column] for column, value in plain.items())
+            correction = "a table's nested values are read as they are from JSON" if changed else None
+            yield Row(f"{name}, row {number}", record | plain, False, class_names, True, correction=correction)
+
+
+def _is_json(kind: Any) -> bool:
+    return getattr(kind, "extension_name", None) == "arrow.json"
+
+
+def _holds_objects(kind: Any) -> bool:
+    if pyarrow.types.is_struct(kind) or _is_json(kind):
+        return True
+    return bool(kind.num_fields) and _holds_objects(kind.field(0).type)
+
+
+def _as_in_json(value: Any, kind: Any) -> Any:
+    """Arrow gives an object the keys of all the others in its column, as nulls, or else keeps it as a JSON text."""
+    if value is None:
+        return None
+    if _is_json(kind):
+        return json.loads(value)
+    if pyarrow.types.is_struct(kind):
+        return {key: _as_in_json(each, kind.field(key).type) for key, each in value.items() if each is not None}
+    if pyarrow.types.is_map(kind):
+        return {key: _as_in_json(each, kind.item_type) for key, each in value}
+    return [_as_in_json(each, kind.field(0).type) for each in value] if kind.num_fields else value
 
 
 def read_parquet(path: Path) -> Iterator[Row]:
-    try:
-        yield from read_tables(str(path), parquet.ParquetFile(path).iter_batches(ROWS_AT_ONCE))
-    except (pyarrow.ArrowException, OSError) as error:
-        raise UserError(f"{path} cannot be read as Parquet ({error}). Write it again.") from error
+    with _arrow_file(path, "Parquet") as file:
+        table = parquet.ParquetFile(file, arrow_extensions_enabled=True)
+        yield from read_tables(str(path), table.iter_batches(ROWS_AT_ONCE), _class_names(table.schema_arrow))
 
 
-def parquet_class_names(path: Path, column: str) -> list[str] | None:
+def read_arrow(path: Path) -> Iterator[Row]:
+    with _arrow_file(path, "an Arrow stream") as file:
+        stream = pyarrow.ipc.open_stream(file)
+        yield from read_tables(str(path), stream, _class_names(stream.schema))
+
+
+@contextmanager
+def _arrow_file(path: Path, form: str) -> Iterator[Any]:
+    with opened(path) as file:
+        try:
+            yield file
+        except (pyarrow.ArrowException, OSError, json.JSONDecodeError) as error:
+            raise UserError(f"{path} cannot be read as {form} ({error}). Write it again.") from error
+
+
+def _class_names(schema: Any) -> dict[str, list[str]]:
     """`datasets` keeps a ClassLabel's names in the file's metadata."""
-    metadata = json.loads((parquet.read_schema(path).metadata or {}).get(b"huggingface", "{}"))
-    return metadata.get("info", {}).get("features", {}).get(column, {}).get("names")
+    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    return {column: each["names"] for column, each in features.items() if "names" in each and "_type" in each}

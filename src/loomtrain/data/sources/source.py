@@ -2,30 +2,35 @@
 
 import glob
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from loomtrain.data.sources import readers
+from loomtrain.data.sources import folders, readers
 from loomtrain.data.sources.csv import Dialect, read_delimited
-from loomtrain.data.sources.readers import Row
+from loomtrain.data.sources.readers import Row, suffix_of
 from loomtrain.errors import UserError, short_list
 from loomtrain.utils.files import cached, file_digest
 
-_SPLIT_NAMES = {"train": ["train"], "validation": ["validation", "valid", "val", "dev", "test"]}
-_TEXT_SUFFIXES = ("", ".txt", ".text", ".raw", ".md", ".rst", ".tokens", ".train", ".valid", ".test")
-_READERS = dict.fromkeys((".json", ".jsonl", ".ndjson"), readers.read_json) | {".parquet": readers.read_parquet}
+_TEXT_SUFFIXES = (".txt", ".text", ".raw", ".md", ".rst", ".tokens")
+_SILENT_SUFFIXES = ("", ".train", ".valid", ".test")  # which, like a number, say nothing of the format
+_READERS = dict.fromkeys((".json", ".jsonl", ".ndjson"), readers.read_json) | {
+    ".parquet": readers.read_parquet,
+    ".arrow": readers.read_arrow,
+}
 
 
 @dataclass(frozen=True)
 class Source:
     location: str
-    split: str = "train"  # which to take from a saved DatasetDict
+    split: str = "train"  # which to take from a folder that has several
     limit: int | None = None
     dialect: Dialect = Dialect()
+    held_out: "Source | None" = None  # whose files are not read
 
     def rows(self) -> Iterator[Row]:
         return islice(self._rows(), self.limit)
@@ -37,83 +42,151 @@ class Source:
 
     def cache_key(self) -> Any:
         """All that decides the rows, for a cache key: content, not names or dates."""
-        dataset = self.dataset
-        files = self._files if dataset is None else [Path(file["filename"]) for file in dataset.cache_files]
-        names = None if dataset is None else str(dataset.features)
-        return [[(file.suffix, file_digest(file)) for file in files], names, self.limit, vars(self.dialect)]
+        names = None if self.dataset is None else str(self.dataset.features)
+        try:
+            files = [(suffix_of(file), file.suffix, file_digest(file)) for file in self.files]
+        except PermissionError as error:
+            raise UserError(f"{error.filename} cannot be read: {error.strerror}. Make it readable.") from error
+        return [files, names, self.limit, vars(self.dialect)]
 
     def used_keys(self) -> set[str]:
         """The settings that have a say in these rows."""
-        tables = self.dataset is None and any(map(self._is_table, self._files))
+        tables = self.dataset is None and any(map(self._is_table, self.files))
         return {"data.dev_choose_samples", *["data.column_names", "data.delimiter", "data.quoting"] * tables}
 
     def notices(self) -> list[str]:
-        """Which files are read, where the location does not say."""
-        if self.dataset is not None or self.location.startswith("builtin:") or Path(self.location).is_file():
-            return []
-        return [f"Read from {self.location}: {short_list(file.name for file in self._files)}."]
+        """Which files are read and which are not, where the location leaves that open."""
+        notices, read = [], set(self.files)
+        if self.dataset is None and self._found != [Path(self.location)] and not self.location.startswith("builtin:"):
+            unread = [file for file in self._found if file not in read]
+            notices.append(
+                f"The {'training' if self.split == 'train' else self.split} files of {self.location}: "
+                f"{self._names(self.files)}." + (f" Not read: {self._names(unread)}." if unread else "")
+            )
+            held = [file for file in self.files if folders.split_of(file.name) in ("validation", "test")]
+            if held and self.split == "train":
+                notices.append(f"These are trained on, though named like held-out data: {self._names(held)}.")
+        elif self._saved and self._saved != Path(self.location):
+            notices.append(f"Of the splits in {self.location}, {self._saved.name} is read as the {self.split} data.")
+        if any(map(self._is_held_out, read)):
+            notices.append("All of the training data is validation data too, so validation cannot show overfitting.")
+        return notices
 
     def corrections(self) -> list[str]:
-        """How these rows may differ from those that version 0.1 read."""
-        return []
-
-    def _is_table(self, file: Path) -> bool:
-        suffix = file.suffix.lower()
-        declared = bool(self.dialect.columns or self.dialect.delimiter)
-        return suffix in (".csv", ".tsv") or (declared and suffix not in _READERS)
-
-    def class_names(self, column: str) -> list[str] | None:
-        """The names of a `ClassLabel` column."""
-        if self.dataset is not None:
-            return getattr(self.dataset.features.get(column), "names", None)
-        return readers.parquet_class_names(self._files[0], column) if self._files[0].suffix == ".parquet" else None
+        """How these rows may differ from those of version 0.1, which read a folder's own files, and all of them."""
+        if self.dataset is not None or self.location.startswith("builtin:"):
+            return []
+        folder = Path(self.location)
+        before = [file for file in self._found if file.parent == folder or not folder.is_dir()]
+        corrections = [f"the files read from {self.location} are {self._names(self.files)}"] * (before != self.files)
+        silent = [file for file in self.files if _is_silent(suffix_of(file))]
+        return corrections + ["a JSONL file with no suffix is read as JSON"] * any(map(readers.holds_json, silent[:1]))
 
     @cached_property
     def dataset(self) -> Any:
         """The `datasets.Dataset`, if it is one."""
         if self.location.startswith("hub:"):
             return _from_hub(self.location)
-        folder = Path(self.location)
-        if (folder / "dataset_dict.json").is_file():
-            splits = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
-            found = [name for name in _SPLIT_NAMES[self.split] if name in splits]
-            if not found:
-                raise UserError(f"{folder} has no {self.split} split. Name one of its folders: {short_list(splits)}.")
-            return replace(self, location=str(folder / found[0])).dataset
-        if not (folder / "state.json").is_file():
+        if not self._saved:
             return None
         from datasets import load_from_disk
 
         try:
-            return load_from_disk(str(folder))
+            return load_from_disk(str(self._saved))
         except (OSError, ValueError, KeyError, IndexError) as error:
-            raise UserError(f"{folder} cannot be read ({error}). Write it again with save_to_disk.") from error
+            raise UserError(f"{self._saved} cannot be read ({error}). Write it again with save_to_disk.") from error
 
     @cached_property
-    def _files(self) -> list[Path]:
+    def _saved(self) -> Path | None:
+        """The split's `save_to_disk` folder."""
+        folder = Path(self.location)
+        if not (folder / "dataset_dict.json").is_file():
+            return folder if (folder / "state.json").is_file() else None
+        splits = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
+        if name := folders.pick(splits, self.split):
+            return folder / name
+        raise UserError(f"{folder} has no {self.split} split. Name one of its folders: {short_list(splits)}.")
+
+    @cached_property
+    def _found(self) -> list[Path]:
+        """Every file that the location covers."""
         if self.location.startswith("builtin:"):
             return [_builtin(self.location)]
         path = Path(self.location)
-        pattern = f"{glob.escape(self.location)}/*" if path.is_dir() else self.location
-        found = [path] if path.is_file() else map(Path, sorted(glob.glob(pattern, recursive=True)))  # noqa: PTH207
-        if files := [file for file in found if file.is_file()]:
-            return files
-        raise UserError(f"{self.location} holds no files. Name a file, a glob or a save_to_disk folder.")
+        if path.is_dir():
+            return sorted(folders.files_under(path), key=str)
+        return [path] if path.is_file() else folders.matches(self.location)
+
+    @cached_property
+    def files(self) -> list[Path]:
+        """Those that are read, in order."""
+        if self.dataset is not None:
+            return [Path(file["filename"]) for file in self.dataset.cache_files]
+        path = Path(self.location)
+        files = [file for file in self._found if file == path or not folders.describes_data(file)]
+        files = [file for file in files if not self._is_held_out(file)] or files
+        if path.is_dir():
+            files = folders.files_of_split(path, list(filter(self._is_readable, files)), self.split)
+        if dangling := [file for file in files if not file.exists()]:
+            raise UserError(f"{dangling[0]} links to {dangling[0].readlink()}, which is missing. Mend or remove it.")
+        if not files:
+            others = f", only {self._names(self._found)}" if self._found else ""
+            raise UserError(f"{self.location} holds no files of data{others}. Name a file, a glob or a folder of data.")
+        return files
+
+    @cached_property
+    def _held_out_files(self) -> set[tuple[int, int]]:
+        other = self.held_out
+        # A Hub's files are not ours to train on, and validation data that is never scored need not exist.
+        if other is None or not (Path(other.location).exists() or glob.glob(other.location, recursive=True)):  # noqa: PTH207
+            return set()
+        return set(map(_identity, other.files))
+
+    def _is_held_out(self, file: Path) -> bool:
+        return bool(self._held_out_files) and file.exists() and _identity(file) in self._held_out_files
+
+    def _names(self, files: list[Path]) -> str:
+        root = os.path.commonpath([file.parent for file in self._found])
+        return short_list((os.path.relpath(file, root or ".") for file in files), 8)
 
     def _rows(self) -> Iterator[Row]:
-        if self.dataset is not None:
-            yield from readers.read_tables(self.location, self.dataset.with_format("arrow").iter(readers.ROWS_AT_ONCE))
+        if self.dataset is None:
+            for file in self.files:
+                yield from self._reader(file)(file)
             return
-        for file in self._files:
-            suffix = file.suffix.lower()
-            if suffix in _READERS:
-                yield from _READERS[suffix](file)
-            elif self._is_table(file):
-                yield from read_delimited(file, self.dialect)
-            elif suffix in _TEXT_SUFFIXES or suffix[1:].isdigit():
-                yield from readers.read_text(file)
-            else:
-                raise UserError(f"{file} has an unsupported file type. Save it as .txt, .csv, .jsonl or .parquet.")
+        names = {column: kind.names for column, kind in self.dataset.features.items() if hasattr(kind, "names")}
+        tables = self.dataset.with_format("arrow").iter(readers.ROWS_AT_ONCE)
+        yield from readers.read_tables(self.location, tables, names)
+
+    def _is_table(self, file: Path) -> bool:
+        declared = bool(self.dialect.columns or self.dialect.delimiter)
+        return suffix_of(file) in (".csv", ".tsv") or (declared and suffix_of(file) not in _READERS)
+
+    def _is_readable(self, file: Path) -> bool:
+        suffix = suffix_of(file)
+        return suffix in _READERS or suffix in _TEXT_SUFFIXES or _is_silent(suffix) or self._is_table(file)
+
+    def _reader(self, file: Path) -> Callable[[Path], Iterator[Row]]:
+        suffix = suffix_of(file)
+        if not self._is_readable(file):
+            raise UserError(f"{file} has an unsupported file type. Save it as .txt, .csv, .jsonl or .parquet.")
+        if self._is_table(file):
+            return partial(read_delimited, dialect=self.dialect)
+        if _is_silent(suffix) and readers.holds_json(file):
+            return readers.read_json
+        if _is_silent(suffix) and readers.start_of(file).startswith(b"PAR1"):
+            return readers.read_parquet
+        return _READERS.get(suffix, readers.read_text)
+
+
+def _is_silent(suffix: str) -> bool:
+    return suffix in _SILENT_SUFFIXES or suffix[1:].isdigit()
+
+
+def _identity(file: Path) -> tuple[int, int]:
+    """The same through any link."""
+    stat = file.stat()
+    return stat.st_dev, stat.st_ino
 
 
 def _from_hub(location: str) -> Any:

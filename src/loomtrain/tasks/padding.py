@@ -1,0 +1,29 @@
+"""How an exported classifier pads and truncates, so that `transformers` scores a text as the run did."""
+
+from typing import Any
+
+from loomtrain.config import Config
+from loomtrain.config.derive import seq_length_of
+from loomtrain.data import Tokenizer
+from loomtrain.families.architecture import Architecture
+
+
+def for_pipelines(config: Config, model: Architecture, tokenizer: Tokenizer) -> tuple[Architecture, Tokenizer]:
+    """A batch needs a pad token in both. A decoder is read at its last token that is not the config's pad token."""
+    facts, pad = tokenizer.metadata, model.hf.get("pad_token_id")
+    names = {token: name for name, token in facts["named"].items() if token < model.vocab_size}
+    was_classifier = config.model.pretrained and "SequenceClassification" in str(model.hf.get("architectures"))
+    candidates = [token for token in (pad, facts["pad"], facts["eos"], facts["unk"], *names) if token in names]
+    # The pad token's embedding is not trained, and a decoder is not read there: so none that frames each text.
+    spare = min(candidates, key=lambda token: (token in facts["after"], token in facts["before"]), default=None)
+    if model.causal and spare is not None and (pad is None or (pad in facts["after"] and not was_classifier)):
+        model, pad = model.replace(pad_token_id=spare), spare
+    settings: dict[str, Any] = {
+        "model_max_length": seq_length_of(config, model),
+        "padding_side": "left" if model.causal else "right",  # which keeps the token that is read in its place
+    }
+    if spare is not None:
+        settings["pad_token"] = names.get(pad, names[spare])
+    if config.data.split_special_tokens:
+        settings["split_special_tokens"] = True
+    return model, tokenizer.with_settings(**settings)
