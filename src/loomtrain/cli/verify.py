@@ -6,7 +6,6 @@ from pathlib import Path
 
 from loomtrain.cli import train
 from loomtrain.cli.arguments import add_config, config_from
-from loomtrain.config.schema import Precision
 from loomtrain.errors import FAILED, UserError
 from loomtrain.launch import launcher_for
 
@@ -22,8 +21,7 @@ def main(arguments: Namespace) -> int:
     if arguments.steps < 1:
         raise UserError(f"--steps={arguments.steps} compares nothing. Give 1 or more.")
     config = config_from(arguments, train.problems)
-    # Dropout differs by layout on purpose, and bf16's rounding would hide a real fault.
-    config = replace(config, model=replace(config.model, dropout=0.0), precision=Precision("fp32"))
+    config = replace(config, model=replace(config.model, dropout=0.0))  # which differs by layout on purpose
     launch = launcher_for(config)
     from loomtrain.preflight.verify import verify
 

@@ -1,12 +1,21 @@
-"""`loomtrain verify`: the ranks train and save their tensors, then the first rank repeats the steps alone."""
+"""`loomtrain verify`: the ranks train and save their tensors, then the first rank repeats the steps alone.
 
+It always compares in fp32, whose rounding hides nothing, and then in bf16 if the run uses that.
+"""
+
+import gc
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
+from statistics import median
 
 import torch
+from torch import Tensor
 
 from loomtrain.checkpoint.state import WEIGHTS, weight_chunks, with_prefix
 from loomtrain.checkpoint.tensors import TensorReader, save_tensors
+from loomtrain.config import Config
 from loomtrain.config.layout import Layout
 from loomtrain.config.schema import Compile
 from loomtrain.engine.build import build
@@ -20,7 +29,9 @@ from loomtrain.utils.signals import PreemptionSignal
 from loomtrain.utils.storage import Folder
 
 GRADIENTS = "gradients/"
-TOLERANCE, FLOOR = 1e-4, 1e-9  # of a tensor's largest value; and the least that counts
+TOLERANCE, FLOOR = 1e-4, 1e-9  # in fp32: of a tensor's largest value; and the least that counts
+BF16_FACTOR, BF16_ROUNDING = 4, 2**-8  # in bf16: times one device's own error; and the least that is assumed of it
+_FIGURES = "loss", "gradient norm"
 _ROWS_SHOWN = 10
 
 
@@ -28,30 +39,56 @@ _ROWS_SHOWN = 10
 class Difference:
     what: str
     step: int
-    largest: float
+    size: float
     error: float
+    allowed: float
 
     @property
     def share_of_allowed(self) -> float:
-        share = self.error / max(TOLERANCE * self.largest, FLOOR)
+        share = self.error / max(self.allowed, FLOOR)
         return math.inf if math.isnan(share) else share
 
     def row(self) -> list[str]:
         verdict = "ok" if self.share_of_allowed <= 1 else "DIFFERS"
-        return [self.what, str(self.step), f"{self.largest:.3e}", f"{self.error:.3e}", verdict]
+        numbers = self.size, self.error, max(self.allowed, FLOOR)
+        return [self.what, str(self.step), *(f"{number:.3e}" for number in numbers), verdict]
+
+
+@dataclass(frozen=True)
+class SavedStep:
+    """What the layout found."""
+
+    index: int
+    result: StepResult
+    folder: Folder
+
+    def values(self, names: list[str]) -> Iterator[Tensor]:
+        yield from torch.tensor([self.result.loss, self.result.gradient_norm])
+        reader = TensorReader(self.folder)
+        yield from (reader.full_tensor(GRADIENTS + name) for name in names[len(_FIGURES) :])
+
+    def repeat(self, run: Run) -> StepResult:
+        """From the same weights, so that rounding does not build up through the optimizer."""
+        run.buckets.load_params(partial(TensorReader(self.folder).read, prefix=WEIGHTS))
+        return run.train_step.forward_backward(run.training_batch(self.index), self.index)
 
 
 def verify(run: Run, stop: PreemptionSignal, folder: str, steps: int) -> bool:
-    mesh = run.mesh
+    mesh, mixed = run.mesh, run.dtype != torch.float32
     root = Folder(mesh.cpu.broadcast_object(lambda: folder))
     console.say(f"Comparing {mesh.layout} with one device, in fp32 with no dropout, over {steps} steps.")
-    results = _train_and_save(run, root, steps)
+    fp32 = replace(run.config, precision=replace(run.config.precision, type="fp32"))
+    exact = _train_and_save(build(fp32, run.inputs, mesh) if mixed else run, root / "fp32", steps)
+    gc.collect()  # a run that is done with must leave room for the next
+    rounded = [_save(run, each.index, each.repeat(run), root / "bf16", []) for each in exact if mixed]
     if mesh.rank:
         return True
-    config = replace(run.config, compile=Compile(enabled=False))
-    config = replace(config, model=replace(config.model, activations_checkpoint_granularity=None))
-    alone = build(config, run.inputs, Mesh(Layout(), 0, mesh.device, 1, config.trainer.hang_timeout))
-    return _report(*_compare(alone, root, results))
+    passed = _compare_exactly(_alone(run, fp32), exact)
+    gc.collect()
+    if not (passed and mixed):
+        return passed
+    console.say("\nComparing the same steps in bf16. Errors are against fp32, as root mean squares.")
+    return _compare_rounded(_alone(run, run.config), exact, rounded)
 
 
 def gradient_chunks(run: Run) -> list[TensorChunk]:
@@ -59,52 +96,95 @@ def gradient_chunks(run: Run) -> list[TensorChunk]:
     return [chunk for bucket, gradients in owned for chunk in bucket.chunks(gradients)]
 
 
-def _train_and_save(run: Run, root: Folder, steps: int) -> list[StepResult]:
+def _train_and_save(run: Run, root: Folder, steps: int) -> list[SavedStep]:
     """Train, and save each step's weights and the gradients that were found for them."""
     provide_reference(run, None, lambda: run.read_initial_weights)
     run.buckets.load_params(run.read_initial_weights)
-    results = []
+    saved = []
     for step in range(steps):
-        results.append(run.train_step.forward_backward(run.training_batch(step), step))
-        chunks = weight_chunks(run.buckets) + with_prefix(GRADIENTS, gradient_chunks(run))
-        save_tensors(chunks, root / str(step), run.mesh.checkpoint)
+        result = run.train_step.forward_backward(run.training_batch(step), step)
+        saved.append(_save(run, step, result, root, weight_chunks(run.buckets)))
         run.set_learning_rate(step)
-        run.train_step.optimizer_step(results[-1])
-    return results
+        run.train_step.optimizer_step(result)
+    return saved
 
 
-def _compare(alone: Run, root: Folder, results: list[StepResult]) -> tuple[list[Difference], list[str]]:
-    """Each step starts from the layout's weights, so that rounding does not build up through the optimizer."""
-    buckets = alone.buckets
-    buckets.load_params(alone.read_initial_weights)
-    first = TensorReader(root / "0")
-    initial = {chunk.name: chunk.tensor for chunk in weight_chunks(buckets)}
-    unequal = [name for name in initial if not torch.equal(initial[name].float().cpu(), first.full_tensor(name))]
+def _save(run: Run, step: int, result: StepResult, root: Folder, weights: list[TensorChunk]) -> SavedStep:
+    save_tensors(weights + with_prefix(GRADIENTS, gradient_chunks(run)), root / str(step), run.mesh.checkpoint)
+    return SavedStep(step, result, root / str(step))
+
+
+def _alone(run: Run, config: Config) -> Run:
+    model = replace(config.model, activations_checkpoint_granularity=None)
+    mesh = Mesh(Layout(), 0, run.device, 1, config.trainer.hang_timeout)
+    return build(replace(config, compile=Compile(enabled=False), model=model), run.inputs, mesh)
+
+
+def _repeat_alone(alone: Run, step: SavedStep) -> dict[str, Tensor]:
+    result = step.repeat(alone)
+    figures = zip(_FIGURES, torch.tensor([result.loss, result.gradient_norm]), strict=True)
+    return dict(figures) | {chunk.name: chunk.tensor for chunk in gradient_chunks(alone)}
+
+
+def _compare_exactly(alone: Run, steps: list[SavedStep]) -> bool:
+    alone.buckets.load_params(alone.read_initial_weights)
+    first = TensorReader(steps[0].folder)
+    initial = weight_chunks(alone.buckets)
+    unequal = [
+        each.name for each in initial if not torch.equal(each.tensor.float().cpu(), first.full_tensor(each.name))
+    ]
     differences = []
-    for step, theirs in enumerate(results):
-        saved = TensorReader(root / str(step))
-        buckets.load_params(lambda chunk, saved=saved: saved.read(chunk, WEIGHTS))  # type: ignore[misc]
-        ours = alone.train_step.forward_backward(alone.training_batch(step), step)
-        scalars = ("loss", ours.loss, theirs.loss), ("gradient norm", ours.gradient_norm, theirs.gradient_norm)
-        for what, a, b in scalars:
-            differences.append(Difference(what, step + 1, abs(a), abs(a - b)))
-        for chunk in gradient_chunks(alone):
-            error = (chunk.tensor.cpu() - saved.full_tensor(GRADIENTS + chunk.name)).abs().max().item()
-            differences.append(Difference(chunk.name, step + 1, chunk.tensor.abs().max().item(), error))
-    return differences, unequal
-
-
-def _report(differences: list[Difference], unequal: list[str]) -> bool:
-    worst = {each.what: each for each in sorted(differences, key=lambda each: each.share_of_allowed)}
-    totals = [worst.pop("loss"), worst.pop("gradient norm")]
-    ranked = sorted(worst.values(), key=lambda each: -each.share_of_allowed)
-    rows = [each.row() for each in totals + ranked[:_ROWS_SHOWN]]
-    console.say(console.table([["worst differences", "step", "largest value", "largest error", ""], *rows]))
+    for step in steps:
+        found = _repeat_alone(alone, step)
+        for (name, ours), theirs in zip(found.items(), step.values(list(found)), strict=True):
+            largest, error = ours.abs().max().item(), (ours.cpu() - theirs).abs().max().item()
+            differences.append(Difference(name, step.index + 1, largest, error, TOLERANCE * largest))
+    wrong, count = _show(differences, "largest value", "largest error")
     verdict = f"{len(unequal)} differ, such as {unequal[0]}" if unequal else "bit-identical"
     console.say(f"Initial weights: {verdict}.")
-    wrong = sum(each.share_of_allowed > 1 for each in totals + ranked)
     if wrong or unequal:
-        console.say(f"FAILED: {wrong} of {len(ranked) + 2} values are off by more than {TOLERANCE:g} of their largest.")
+        console.say(f"FAILED: {wrong} of {count} values are off by more than {TOLERANCE:g} of their largest.")
     else:
-        console.say(f"Passed: the loss, its gradient's norm and all {len(ranked)} gradients agree to rounding.")
+        console.say(
+            f"Passed: the loss, its gradient's norm and all {count - len(_FIGURES)} gradients agree to rounding."
+        )
     return not (wrong or unequal)
+
+
+def _compare_rounded(alone: Run, exact: list[SavedStep], rounded: list[SavedStep]) -> bool:
+    """How far bf16 strays depends on the model, its weights and its data, so one device's error sets the scale."""
+    differences, typical = [], []
+    for truth, step in zip(exact, rounded, strict=True):
+        found = _repeat_alone(alone, truth)
+        sizes, own, errors = {}, {}, {}
+        for name, right, theirs in zip(found, truth.values(list(found)), step.values(list(found)), strict=True):
+            sizes[name], own[name], errors[name] = map(_rms, (right, found[name].cpu() - right, theirs - right))
+        typical.append(median([own[name] / sizes[name] for name in found if sizes[name]] or [0.0]))
+        for name, size in sizes.items():
+            # A single number or a short bias may happen to round well on one device. A bias sums what its weight does.
+            usual = max(own[name], own.get(name.replace(".bias", ".weight"), 0), max(typical[-1], BF16_ROUNDING) * size)
+            differences.append(Difference(name, step.index + 1, size, errors[name], BF16_FACTOR * usual))
+    wrong, count = _show(differences, "value", "error")
+    console.say(f"One device's own error in bf16 is {max(typical):.1%} of a typical gradient.")
+    if wrong:
+        console.say(
+            f"FAILED in bf16: {wrong} of {count} values stray over {BF16_FACTOR} times as far as on one device."
+        )
+    else:
+        console.say(f"Passed in bf16: no value strays over {BF16_FACTOR} times as far as on one device.")
+    return not wrong
+
+
+def _rms(tensor: Tensor) -> float:
+    return tensor.square().mean().sqrt().item()
+
+
+def _show(differences: list[Difference], *columns: str) -> tuple[int, int]:
+    """Returns how many values differ, and how many there are."""
+    worst = {each.what: each for each in sorted(differences, key=lambda each: each.share_of_allowed)}
+    wrong, count = sum(each.share_of_allowed > 1 for each in worst.values()), len(worst)
+    figures = [worst.pop(name) for name in _FIGURES]
+    ranked = sorted(worst.values(), key=lambda each: -each.share_of_allowed)
+    rows = [each.row() for each in figures + ranked[:_ROWS_SHOWN]]
+    console.say(console.table([["worst differences", "step", *columns, "allowed", ""], *rows]))
+    return wrong, count

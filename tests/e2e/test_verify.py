@@ -1,0 +1,65 @@
+"""`loomtrain verify` in bf16. tests/distributed/test_layouts.py has it in fp32."""
+
+import pytest
+import torch
+from helpers.processes import Process, command
+
+from loomtrain import cli
+from loomtrain.parallel.data_parallel import Bucket
+
+BF16 = "precision=mixed_precision"
+TP4 = "trainer.devices=4 distributed_strategy.tensor_model_parallel_size=4"
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize("seed", [1, slow(2), slow(3)])
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        ("bert_classes", "parallel=tp2"),
+        slow("llama_tied", "parallel=dp2_tp2_pp2"),
+        slow("llama", f"{TP4} trainer.portable=true"),
+        slow("llama_biased", "parallel=tp2 model_alignment_strategy.peft.lora_rank=2"),
+        slow("llama_classes", TP4),
+        slow("roberta_masked", "parallel=tp2_pp2"),
+        slow("bert_masked", "parallel=dp2"),
+    ],
+)
+def test_a_sound_layout_passes_in_both_precisions(zoo, name, layout, seed):
+    output = command("verify", zoo.config(name), BF16, *layout.split(), f"seed={seed}", "data.shuffle=true")
+    assert "Passed: " in output and "Passed in bf16" in output
+
+
+def with_a_fault_in_bf16(fault, words):
+    sound = Bucket.finish_reduction
+
+    def finish(bucket):
+        in_bf16 = bucket.weights.dtype == torch.bfloat16 and bucket.mesh.tp.size > 1
+        if in_bf16 and fault == "dropped reduction":
+            bucket.replicas = ()
+        sound(bucket)
+        bucket.replicas = bucket.shards[0].replicas
+        for shard, gradient in zip(bucket.shards, bucket.views(bucket.gradients), strict=True):
+            if in_bf16 and fault in (shard.name, "every gradient"):
+                gradient *= 1.25
+
+    Bucket.finish_reduction = finish
+    return cli.main(words)
+
+
+@pytest.mark.parametrize(
+    ("fault", "named"),
+    [
+        ("dropped reduction", "norm.weight"),
+        slow("blocks.1.value.weight", "blocks.1.value.weight"),
+        ("every gradient", "gradient norm"),  # which clipping hides in the gradients themselves
+    ],
+)
+def test_a_fault_that_only_bf16_has_is_found(zoo, fault, named):
+    words = ["verify", str(zoo.config("llama_tied")), "parallel=tp2", "model.num_layers=2", BF16, "--steps=1"]
+    result = Process(with_a_fault_in_bf16, fault, words).wait()
+    assert result.status == 1 and "Passed: " in result.output and "FAILED in bf16" in result.output, result.output
+    assert any(named in line and "DIFFERS" in line for line in result.output.splitlines())
