@@ -1,0 +1,121 @@
+import json
+import os
+import pickle
+import sys
+import tempfile
+import time
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from loomtrain.config import Config
+from loomtrain.config.load import load_checked
+from loomtrain.errors import FAILED, Interrupted, UserError
+from loomtrain.launch import launcher_for, problems_here
+from loomtrain.launch.environment import NodeEnv, detect_launcher, is_first
+from loomtrain.preflight.doctor import report
+from loomtrain.preflight.doctor.report import Outcome
+from loomtrain.utils import console
+from loomtrain.utils.storage import Folder
+
+HELP = "Test this machine, or the launcher's ranks: collectives, kernels, compiling, checkpoints and speed."
+
+_CONFIG = Path(report.__file__).with_name("doctor.yaml")
+_FIRST_RANKS_HEAD_START = 3  # seconds to clean up and report, since a launcher ends all ranks once one has failed
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="such as trainer.devices=2")
+    parser.add_argument("--json", action="store_true", help="print one JSON object, and all else to stderr")
+
+
+def main(arguments: Namespace) -> int:
+    if strays := [word for word in arguments.overrides if "=" not in word]:
+        raise UserError(
+            f"doctor takes only key=value overrides. To check the config {strays[0]}, use `loomtrain verify`."
+        )
+    config = load_checked(str(_CONFIG), arguments.overrides, lambda config: problems_here(_for_any_ranks(config)))
+    with (
+        _stdout_to_stderr() if arguments.json else nullcontext(),
+        tempfile.TemporaryDirectory(prefix="loomtrain-") as local,
+    ):
+        # With empty caches the compilers really run, and what they make is thrown away.
+        os.environ.update(LOOMTRAIN_CACHE=local, TORCHINDUCTOR_CACHE_DIR=local, TRITON_CACHE_DIR=local)
+        console.speak_if(is_first())
+        console.say(", ".join(f"{name} {number}" for name, number in report.versions().items()))
+        with _in_scratch_folders(_for_any_ranks(config)) as config:
+            outcomes, complete = _examine(config, Path(local, "journal"))
+        console.speak_if(is_first())
+        console.say(report.verdict(outcomes, complete))
+    if arguments.json and is_first():
+        print(json.dumps(report.as_json(outcomes), indent=2), flush=True)
+    if all(each.passed for each in outcomes):
+        return 0
+    if not is_first():
+        time.sleep(_FIRST_RANKS_HEAD_START)
+    return FAILED
+
+
+def _for_any_ranks(config: Config) -> Config:
+    """The checks size their own batches. An empty one is a multiple of every number of ranks."""
+    return replace(config, data=replace(config.data, global_batch_size=0))
+
+
+def _examine(config: Config, journal: Path) -> tuple[list[Outcome], bool]:
+    """The outcomes, and whether every check was tried. After a crash or a hang, local ranks start again."""
+    launched = detect_launcher()
+    restartable = isinstance(launched, NodeEnv) and launched.count == 1 and config.launcher.name != "ray"
+    done: list[Outcome] = []
+    while True:
+        try:
+            launch = launcher_for(config)
+            from loomtrain.preflight.doctor.examine import examine
+
+            return launch(partial(examine, done=done, journal=journal, restartable=restartable)), True
+        except Interrupted:
+            raise
+        except Exception as error:
+            began = journal.exists()
+            *done, last = pickle.loads(journal.read_bytes()) if began else [*done, _start_up(config)]
+            done.append(replace(last, detail=str(error)))
+            journal.unlink(missing_ok=True)
+            print(console.printable(str(done[-1])), flush=True)  # on any node: it may be the only one that knows
+            if not (began and restartable):
+                return done, False
+
+
+def _start_up(config: Config) -> Outcome:
+    return Outcome("start-up", False, "", None if config.trainer.accelerator == "cpu" else "trainer.accelerator=cpu")
+
+
+@contextmanager
+def _in_scratch_folders(config: Config) -> Iterator[Config]:
+    """They lie where a run's would, so that every node sees them. They are made only when they are written to."""
+    manager, name = config.exp_manager, f".loomtrain-doctor-{os.urandom(6).hex()}"
+    run = Folder(manager.explicit_log_dir or manager.exp_dir or str(Path.cwd())) / name
+    checkpoints = Folder(manager.checkpoint_dir) / name if manager.checkpoint_dir else run
+    above = {folder for each in (run, checkpoints) if each.is_local for folder in Path(each.url).parents}
+    new = [folder for folder in above if not os.access(folder, os.F_OK)]
+    manager = replace(manager, explicit_log_dir=run.url, checkpoint_dir=checkpoints.url)
+    try:
+        yield replace(config, exp_manager=manager, compiler_cache_url=None)
+    finally:
+        for remove in (run.remove, checkpoints.remove, *(folder.rmdir for folder in sorted(new, reverse=True))):
+            with suppress(OSError, UserError):  # a place that cannot be written has failed its check
+                remove()
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Also that of the ranks, and of libraries such as NCCL."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(stdout, 1)
+        os.close(stdout)

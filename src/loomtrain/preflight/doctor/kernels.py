@@ -1,0 +1,174 @@
+"""The device's kernels, forward and backward, against their formulas in fp32 on the CPU."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import product
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from loomtrain.config.layout import Layout
+from loomtrain.data import IGNORE
+from loomtrain.data.batch import StaticShape
+from loomtrain.devices.base import Device
+from loomtrain.devices.cpu import Cpu
+from loomtrain.kernels import cpu_attention
+from loomtrain.models.linear import NO_TP
+from loomtrain.models.lm_head import VocabParallelLinear
+from loomtrain.preflight.doctor.bench import Bench, tiny_run
+from loomtrain.preflight.doctor.check import NAMES, TOLERANCES, Check, Finding, compare, failure
+
+_RATE = 0.25  # of dropout
+_HEADS = 4
+
+
+def checks(bench: Bench) -> Iterator[Check]:
+    config, device = bench.config, bench.device
+    elsewhere = None if bench.on_cpu else "trainer.accelerator=cpu"
+    own = bench.on_cpu and config.compile.cpu_attention and not device.portable and cpu_attention.supported()
+    for dtype in bench.dtypes:
+        name, exact = NAMES[dtype], dtype == torch.float32
+        avoid = elsewhere if exact else "precision=fp32"
+        other_kernel = "compile.cpu_attention=false" if own and exact else None
+        attention = partial(_attention, device, dtype, wants_own=bool(other_kernel))
+        yield Check(f"attention, {name}", partial(attention, 0.0), other_kernel or avoid)
+        if config.model.dropout != 0:
+            yield Check(f"attention with dropout, {name}", partial(attention, _RATE), other_kernel or "model.dropout=0")
+            yield Check(f"dropout, {name}", partial(_dropout, device, dtype), "model.dropout=0")
+        yield Check(f"LM head, {name}", partial(_lm_head, device, dtype), avoid)
+    unfused = "trainer.portable=true" if bench.on_cpu and not device.portable else elsewhere
+    avoid = "model.optim.name=adamw" if config.model.optim.name == "fused_adam" else unfused
+    yield Check("optimizer", partial(_optimizer, bench), avoid)
+
+
+def _against(
+    what: str,
+    kernel: Callable[..., Tensor],
+    formula: Callable[..., Tensor],
+    device: Device,
+    dtype: torch.dtype,
+    **inputs: Tensor,
+) -> Iterator[Finding]:
+    """`formula` is first given the kernel's result, which shows what dropout dropped."""
+    theirs = [each.to(device.torch_device, dtype, copy=True).requires_grad_() for each in inputs.values()]
+    ours = [each.to(dtype).float().clone().requires_grad_() for each in inputs.values()]
+    found = kernel(*theirs)
+    upstream = torch.randn(found.shape).to(found.dtype)
+    found.backward(upstream.to(found.device))
+    device.mark_step()
+    expected = formula(found.detach().cpu(), *ours)
+    expected.backward(upstream.float())
+    yield compare(f"the result of {what}", found, expected, TOLERANCES[dtype])
+    for name, on_device, on_cpu in zip(inputs, theirs, ours, strict=True):
+        assert on_device.grad is not None and on_cpu.grad is not None
+        yield compare(f"the {name}'s gradient in {what}", on_device.grad, on_cpu.grad, TOLERANCES[dtype])
+
+
+def _share_dropped(what: str, kept: Tensor) -> Finding:
+    """Chance reaches six standard deviations once in 500 million draws."""
+    share, deviation = 1 - kept.float().mean().item(), math.sqrt(_RATE * (1 - _RATE) / kept.numel())
+    return Finding("") if abs(share - _RATE) < 6 * deviation else failure(f"{what} dropped {share:.0%} for {_RATE:.0%}")
+
+
+def _attention(device: Device, dtype: torch.dtype, rate: float, wants_own: bool) -> Iterator[Finding]:
+    if wants_own and isinstance(device, Cpu) and not device.own_attention:
+        yield failure("loomtrain's kernel could not be built with g++")
+    for ragged, causal, shared_heads in product((True, False), (True, False), (_HEADS, _HEADS // 2)):
+        yield from _attention_case(device, dtype, rate, ragged, causal, shared_heads)
+
+
+def _attention_case(
+    device: Device, dtype: torch.dtype, rate: float, ragged: bool, causal: bool, shared_heads: int
+) -> Iterator[Finding]:
+    row, size = (64, 128) if rate else (200, 64)
+    lengths = [row, 1, 23, row - 24] if ragged else [row, row]
+    kinds = "ragged" if ragged else "equal-length", "causal" if causal else "bidirectional"
+    what = f"{' '.join(kinds)}{' grouped-query' * (shared_heads < _HEADS)} attention"
+    sequence = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
+    position = torch.cat([torch.arange(length) for length in lengths])
+    visible = (sequence[:, None] == sequence) & ((position[:, None] >= position) | (not causal))
+    query, key, value = (torch.randn(2 * row, heads, size) for heads in (_HEADS, shared_heads, shared_heads))
+    if rate:  # these columns of the result are then the attention weights themselves
+        value[..., :row] = functional.one_hot(position, row)[:, None]
+    kept = []
+
+    def formula(found: Tensor, query: Tensor, *shared: Tensor) -> Tensor:
+        key, value = (each.repeat_interleave(_HEADS // shared_heads, 1) for each in shared)
+        scores = torch.einsum("qhd,khd->hqk", query, key) / math.sqrt(size)
+        weights = scores.masked_fill(~visible, -math.inf).softmax(-1)
+        if rate:
+            mask = found.unflatten(1, (_HEADS, size))[..., position].transpose(0, 1) != 0
+            weights = weights * mask / (1 - rate)
+            kept.append(mask[:, visible])
+        return torch.einsum("hqk,khd->qhd", weights, value).flatten(1)
+
+    static = StaticShape(2, row, 2 * row, ragged, ragged) if device.portable else None
+    attend = device.kernels.attention(lengths, causal, device.torch_device, static)
+    yield from _against(
+        what, lambda q, k, v: attend(q, k, v, rate), formula, device, dtype, query=query, key=key, value=value
+    )
+    yield from (_share_dropped(what, each) for each in kept)
+
+
+def _dropout(device: Device, dtype: torch.dtype) -> Iterator[Finding]:
+    kept = []
+
+    def dropout(x: Tensor) -> Tensor:
+        return device.kernels.dropout(x, _RATE)
+
+    def formula(found: Tensor, x: Tensor) -> Tensor:
+        kept.append(found != 0)
+        return x * kept[-1] / (1 - _RATE)
+
+    for what, kernel in ("dropout", dropout), ("recomputed dropout", partial(device.kernels.checkpoint, dropout)):
+        yield from _against(what, kernel, formula, device, dtype, input=1 + torch.rand(256, 129))
+        yield _share_dropped(what, kept[-1])
+    if torch.equal(*kept):
+        yield failure("two calls dropped the same elements")
+
+
+def _lm_head(device: Device, dtype: torch.dtype) -> Iterator[Finding]:
+    tokens, vocabulary, width = 150, 509, 64
+    labels = torch.randint(vocabulary, (tokens,)).index_fill(0, torch.arange(0, tokens, 7), IGNORE)
+    head = VocabParallelLinear(vocabulary, width, NO_TP, bias=True)
+    head.rows_per_chunk = 64
+
+    def kernel(summed: bool, hidden: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        logits, wanted = head(hidden), labels.to(hidden.device)
+        head.weight, head.bias = weight, bias  # type: ignore[assignment]
+        return logits.cross_entropy(wanted)[0] if summed else -logits.log_probabilities(wanted)
+
+    def formula(summed: bool, _: Tensor, *inputs: Tensor) -> Tensor:
+        reduction = "sum" if summed else "none"
+        return functional.cross_entropy(functional.linear(*inputs), labels, ignore_index=IGNORE, reduction=reduction)
+
+    weight, bias = torch.randn(vocabulary, width) / math.sqrt(width), torch.randn(vocabulary)
+    inputs = {"input": torch.randn(tokens, width), "weight": weight, "bias": bias}
+    del head.weight, head.bias  # a module takes only parameters in the place of its own
+    for what, summed in ("cross-entropy", True), ("log-probabilities", False):
+        yield from _against(what, partial(kernel, summed), partial(formula, summed), device, dtype, **inputs)
+
+
+def _optimizer(bench: Bench) -> Iterator[Finding]:
+    config, model = bench.config, bench.config.model
+    name = model.optim.name.replace("fused_adam", "adamw")
+    on_cpu = replace(config, model=replace(model, optim=replace(model.optim, name=name)))  # type: ignore[arg-type]
+    found = tiny_run(config, bench.mesh(Layout()), torch.float32, Layout())
+    expected = tiny_run(on_cpu, bench.plain_cpu(), torch.float32, Layout())
+    for group in expected.optimizer.param_groups:
+        group["fused"] = False
+    before = [bucket.master.clone() for bucket in expected.buckets.trainable]
+    for step in range(3):
+        gradients = [torch.randn_like(each) * 10 ** (-9 * torch.rand_like(each)) for each in before]  # down to eps
+        for run in (found, expected):
+            result = run.train_step.forward_backward([], step)
+            for bucket, gradient in zip(run.buckets.trainable, gradients, strict=True):
+                bucket.gradients.copy_(gradient)
+            run.set_learning_rate(step)
+            run.train_step.optimizer_step(result)
+    for ours, theirs, start in zip(found.buckets.trainable, expected.buckets.trainable, before, strict=True):
+        what = f"the update of {model.optim.name}"
+        yield compare(what, ours.master.cpu() - start, theirs.master - start, TOLERANCES[torch.float32])

@@ -1,0 +1,94 @@
+"""Whole training steps of a tiny Llama: against one plain CPU, and across a save and a resume."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loomtrain.checkpoint.state import optimizer_state, weight_chunks
+from loomtrain.config.layout import Layout
+from loomtrain.config.schema import Optim
+from loomtrain.engine import resume
+from loomtrain.engine.run import Run
+from loomtrain.engine.run_dir import RunDirectory
+from loomtrain.preflight.doctor.bench import Bench, tiny_run
+from loomtrain.preflight.doctor.check import NAMES, TOLERANCES, Check, Finding, compare, failure
+from loomtrain.preflight.doctor.collectives import ALONE
+from loomtrain.preflight.verify import gradient_chunks
+from loomtrain.utils import console
+
+# Adam would turn the rounding in a gradient near zero into a whole step.
+_SGD = Optim(name="sgd", lr=0.3)
+
+
+def checks(bench: Bench) -> Iterator[Check]:
+    layouts = Layout(dp=bench.ranks), bench.tensor_parallel, bench.pipeline, bench.launched.layout
+    for dtype in bench.dtypes:
+        avoid = "precision=fp32" if dtype != torch.float32 else ALONE if bench.ranks > 1 else None
+        for layout in dict.fromkeys(layouts):
+            yield Check(f"training on {layout}, {NAMES[dtype]}", partial(_train, bench, layout, dtype), avoid, True)
+    yield Check("save and resume", partial(_resume, bench), "exp_manager.checkpoint_dir=ANOTHER_FOLDER")
+    for dtype in bench.dtypes if bench.config.compile.enabled and bench.device.compile_backend else ():
+        train = partial(_train, bench, bench.tensor_parallel, dtype, compiled=True)
+        yield Check(f"compiled training on {bench.tensor_parallel}, {NAMES[dtype]}", train, "compile.enabled=false")
+
+
+def _step(run: Run, step: int) -> tuple[Tensor, list[tuple[str, tuple[slice, ...], Tensor]]]:
+    """The loss and the gradient's norm, and this rank's parts of the gradients."""
+    result = run.train_step.forward_backward(run.training_batch(step), step)
+    gradients = [(chunk.name, chunk.slices, chunk.tensor.to("cpu", copy=True)) for chunk in gradient_chunks(run)]
+    run.set_learning_rate(step)
+    run.train_step.optimizer_step(result)
+    return torch.tensor([result.loss, result.gradient_norm]), gradients
+
+
+def _train(bench: Bench, layout: Layout, dtype: torch.dtype, compiled: bool = False) -> Iterator[Finding]:
+    config, tolerance = replace(bench.config, model=replace(bench.config.model, optim=_SGD)), TOLERANCES[dtype]
+    plain = tiny_run(config, bench.plain_cpu(), torch.float32, layout)
+    run, graphs = tiny_run(config, bench.mesh(layout), dtype, layout, compiled), sum(bench.device.graph_counts())
+    for step in range(2):  # the second shows whether the update reached every rank
+        (figures, parts), (plain_figures, wholes) = _step(run, step), _step(plain, step)
+        for index, what in enumerate(("the loss", "the gradient's norm")):
+            yield compare(f"{what} at step {step + 1}", figures[index], plain_figures[index], tolerance)
+        expected = {name: whole for name, _, whole in wholes}
+        for name, slices, part in parts:
+            what, whole = f"the gradient of {name} at step {step + 1}", expected[name]
+            yield compare(what, part, whole[slices], tolerance, whole.abs().max().item())
+    if compiled:
+        compiler: Any = next(iter(run.model.blocks.values())).pre_attention.func  # type: ignore[union-attr]
+        if not compiler.works or sum(bench.device.graph_counts()) == graphs:
+            yield failure("the blocks ran uncompiled")
+
+
+def _resume(bench: Bench) -> Iterator[Finding]:
+    mesh, settings = bench.launched, bench.config.exp_manager
+    settings = replace(settings, checkpoint_dir=mesh.cpu.broadcast_object(lambda: settings.checkpoint_dir))
+    config = replace(bench.config, exp_manager=settings)
+    first, second = (tiny_run(config, mesh, bench.dtypes[-1], mesh.layout) for _ in range(2))
+    _step(first, 0)
+    manager = resume.checkpoint_manager(first, RunDirectory(config))
+    manager.save(1, resume.snapshot(first, resume.TrainState(step=1)), settings.async_checkpointing)
+    manager.wait()
+    if not (checkpoint := manager.latest()):
+        yield failure(f"{manager.root} holds no checkpoint after the save")
+        return
+    console.speak_if(False)
+    try:
+        resume.load(second, checkpoint, own=True)
+    finally:
+        console.speak_if(mesh.rank == 0)
+
+    def state(run: Run) -> tuple[dict[str, Tensor], dict[str, float]]:
+        chunks, counters = optimizer_state(run.buckets, run.optimizer)
+        return {
+            f"{each.name}{each.slices}": each.tensor.cpu() for each in weight_chunks(run.buckets) + chunks
+        }, counters
+
+    (saved, saved_counters), (loaded, counters) = state(first), state(second)
+    same = [name in loaded and torch.equal(tensor, loaded[name]) for name, tensor in saved.items()]
+    if not all(same) or counters != saved_counters:
+        yield failure("the weights or the optimizer's state came back changed")
+    yield compare("the next step's loss", _step(second, 1)[0][0], _step(first, 1)[0][0], TOLERANCES[torch.float32])
