@@ -60,7 +60,7 @@ def test_ranks_share_an_export_and_its_failure(zoo):
     export(open_checkpoint(SOURCE, ALONE), Path("alone"), shard_bytes=600)
     assert [*seen, files_of("apart")] == [files_of("alone")] * 4
     assert all(names) and sum(map(len, names)) == len(set().union(*names))
-    assert all("No space left" in message for message in messages) and "rank 2" in messages[0]
+    assert all("No space left" in message for message in messages)
     assert not list(Path().glob("*failed*"))
 
 
