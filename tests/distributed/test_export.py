@@ -129,7 +129,7 @@ def test_an_adapter_names_its_base_only_if_peft_then_gives_the_run_s_loss(zoo):
     assert inputs_of(config, "model.pretrained=run/model").pretrained.notice is None
 
 
-@pytest.mark.parametrize(("name", "start"), [("bert_classes", "bert_masked")])
+@pytest.mark.parametrize(("name", "start"), [("bert_classes", "bert_masked"), ("llama_classes", "llama")])
 def test_a_new_classifier_scores_texts_alike_merged_and_as_an_adapter(zoo, name, start):
     rows = [{"text": " ".join(f"w{i + j}" for j in range(2 + i % 5)), "label": CLASSES[i % 3]} for i in range(12)]
     data = write_rows(Path("rows.jsonl"), rows)

@@ -4,7 +4,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from loomtrain import models
-from loomtrain.checkpoint.hf.generation import GENERATION_CONFIG, base_settings, generation_config, with_tokens_of
+from loomtrain.checkpoint.hf.generation import (
+    GENERATION_CONFIG,
+    base_settings,
+    generation_config,
+    with_stops_of,
+    with_tokens_of,
+)
 from loomtrain.checkpoint.hf.load import Pretrained, has_own_head, match_pretrained
 from loomtrain.checkpoint.hf.write import json_bytes
 from loomtrain.checkpoint.nxdt.resume import Position, converted, is_nxdt, position_of
@@ -41,10 +47,11 @@ def gather_inputs(config: Config) -> Inputs:
     data, task = config.data, new_task(config)
     task.notices += architecture_of(config, task.architecture.vocab_size).notices
     base = config.model.pretrained if is_hugging_face(config.model.pretrained) else None
-    generates = task.architecture.causal and task.head is Head.LM
-    if generates and not base:
-        task.architecture = with_tokens_of(task.tokenizer, task.architecture)
-    inherited = base_settings(base, task.architecture) if generates else None
+    inherited = None
+    if task.architecture.causal and task.head is Head.LM:
+        architecture = task.architecture if base else with_tokens_of(task.tokenizer, task.architecture)
+        inherited = base_settings(base, architecture)
+        task.architecture = with_stops_of(inherited, architecture)
     train, validation = read_data(task)
     task.notices += unused_data_keys(config, task.used_keys)
     if lora := lora_of(task):

@@ -28,6 +28,13 @@ def base_settings(source: str | None, architecture: Architecture) -> dict[str, A
     return {key: architecture.hf.get(key) for key in (*GENERATION_KEYS, *_TOKENS)}
 
 
+def with_stops_of(base: dict[str, Any], architecture: Architecture) -> Architecture:
+    """Without the stop tokens of config.json that generation_config.json overrules."""
+    stops = _listed(base.get("eos_token_id"))
+    overruled = stops and set(_listed(architecture.hf.get("eos_token_id"))) - set(stops)
+    return architecture.replace(eos_token_id=base["eos_token_id"]) if overruled else architecture
+
+
 def generation_config(base: dict[str, Any], trained: Architecture, tokenizer: Tokenizer | None) -> dict[str, Any]:
     """The model stops where its base did, and at whatever ended the texts that it learned."""
     stops = list(dict.fromkeys(_listed(trained.hf.get("eos_token_id")) + _listed(base.get("eos_token_id"))))
