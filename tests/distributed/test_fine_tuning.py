@@ -102,6 +102,25 @@ def test_only_the_assistants_surviving_turns_are_learned(words):
     assert model.generate(prompt, max_new_tokens=9)[0, prompt.shape[1] :].tolist() == ids("w3 w4 <end>")
 
 
+def test_the_pipeline_gives_each_answer_and_stops_under_a_template_that_rewrites_and_ends_with_eos(zoo, words):
+    base = load("llama", zoo.folder("llama_tied"))
+    base.config.eos_token_id = base.generation_config.eos_token_id = [EOS, 4]
+    base.save_pretrained("base")
+    thinks = "{% if loop.last and m.role == 'assistant' %}w43 {% endif %}{{ m.content }}"
+    template = TEMPLATE.replace("{{ m.content }}", thinks).replace("w42 {% endif %}", "w42 {% else %}</s>{% endif %}")
+    turns = [("user", "w2"), ("assistant", "w3 w4"), ("user", "w5"), ("assistant", "w6")]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    settings = words([{"messages": messages}], f"{ALIGN}.sft={{}}", f"data.chat_template={template}")
+    more = "model.pretrained=base", "trainer.portable=true", "trainer.max_steps=60", "model.optim.lr=1e-2"
+    assert "several examples" in command("train", *settings, *more, "exp_manager.explicit_log_dir=run")
+
+    generate = transformers.pipeline("text-generation", "run/model")
+    assert sorted(generate.model.generation_config.eos_token_id) == [EOS, END, 4]
+    for count, ending in ((1, "w42 w43 w3 w4 <end>"), (3, "w42 w43 w6 <end>")):
+        [reply] = generate(messages[:count], return_tensors=True, do_sample=False, max_new_tokens=9)
+        assert reply["generated_token_ids"][-len(ids(ending)) :] == ids(ending)
+
+
 def test_a_long_pair_loses_its_prompts_end_or_start_first(words):
     pair = [{"prompt": "w1 w2 w3 w4 w5", "chosen": "w6", "rejected": "w7 w8 w9 w10"}]
     cut = "data.seq_length=6", f"{ALIGN}.orpo.max_prompt_length=3"
