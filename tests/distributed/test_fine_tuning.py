@@ -68,6 +68,13 @@ def test_one_bos_leads_and_the_answer_with_its_eos_is_learned(words, row):
     assert first_example(words([row], f"{ALIGN}.sft={{}}"))[0] == [(ids("<s> w1 w2 w3 </s>"), ids("w3 </s>"))]
 
 
+def test_a_control_token_that_is_also_a_word_is_counted_though_it_was_to_be_split(words):
+    settings = words([{"input": "w1 <end>", "output": "w3"}], f"{ALIGN}.sft={{}}", "data.split_special_tokens=true")
+    sequences, task = first_example(settings)
+    assert sequences == [(ids("<s> w1 <end> w3 </s>"), ids("w3 </s>"))]
+    assert "1 of <end>. This tokenizer cannot read them as text" in " ".join(task.notices)
+
+
 def test_no_bos_where_there_is_none_and_instructions_keep_their_context(words):
     [(tokens, targets)], _ = first_example(
         words([{"instruction": "w1", "context": "w2", "response": "w3"}], f"{ALIGN}.sft={{}}", bos=None)

@@ -257,7 +257,7 @@ def test_control_tokens_are_counted_or_read_as_text(read):
         {"prompt": "a <s>", "completion": "</s>"},
     ]
     got = read(rows)
-    assert "In 2 of the rows" in got.notices and "control tokens </s>, <end>, <s>." in got.notices
+    assert "2 of </s>, 1 of <end>, 1 of <s>. To read them as text, set data.split_special_tokens=true" in got.notices
     assert got.tokens[0] == got.tokenizer.apply_chat_template(rows[0]["messages"]).input_ids
 
     split = read(rows, "data.split_special_tokens=true")
@@ -371,6 +371,10 @@ def test_pairs_in_each_form(read):
     assert got.texts == [text for _, sides in forms for text in sides] and "of the rows" not in got.notices
     assert read([whole, forms[5][0]], method=DPO, parquet=True).texts == turns * 2
     assert "not used: 'messages'" in read(whole | {"prompt": "a", "messages": ROUNDS}, method=DPO).notices
+    other = read(whole | {"prompt": "a, in other words"}, method=DPO)
+    assert other.texts == turns and "not used: 'prompt'" in other.notices
+    quoted = read({"prompt": "a", "chosen": json.dumps(ROUNDS), "rejected": "b"}, method=DPO)
+    assert "'chosen' looks like messages in a string" in quoted.notices
 
 
 def test_the_work_on_a_long_conversation_is_bounded(read, monkeypatch):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from loomtrain.data.batch import IGNORE
-from loomtrain.data.chat_notes import Note, Notes
+from loomtrain.data.chat_notes import Notes
 from loomtrain.data.chat_rows import Segments
 from loomtrain.data.chat_template import ChatTemplate, Transcript
 from loomtrain.data.conversation import Conversation
@@ -59,9 +59,7 @@ class ChatEncoder:
         is_berts = not self.bos and tokenizer.metadata["after"]  # [CLS] opens a frame, which a prompt cannot close
         self.before: list[int] = self.bos if always_add_bos or is_berts else tokenizer.metadata["before"]
         self.added = {token: each for token, each in self.hf.added_tokens_decoder.items() if each.content.strip()}
-        special = self.hf.all_special_ids
-        self.control = {token for token, each in self.added.items() if each.special or token in special}
-        self._control = _any_of(self.added[token].content for token in self.control)
+        self._control = _any_of(tokenizer.control_tokens.values())
         model = self.hf.backend_tokenizer.model if self.hf.is_fast else None
         unknown = self.hf.unk_token or getattr(model, "unk_token", None)
         self._unknown = self.hf.convert_tokens_to_ids(unknown) if unknown else None
@@ -70,11 +68,14 @@ class ChatEncoder:
     def screen(self, text: str) -> str:
         """For each of the user's texts, before a template mixes its own control tokens with them."""
         self.notes.used("data.split_special_tokens")
-        if self.split_special:
-            return self._control.sub(lambda found: found[0][0] + _BREAK + found[0][1:], text)
-        if found := self._control.findall(text):
-            self.notes.add(Note.CONTROL, *found)
-        return text
+
+        def screened(found: re.Match[str]) -> str:
+            if self.split_special and self._can_split(found[0]):
+                return found[0][0] + _BREAK + found[0][1:]
+            self.notes.spelled(found[0])
+            return found[0]
+
+        return self._control.sub(screened, text)
 
     def from_texts(self, segments: Segments) -> TokenizedChat:
         """The tokens of the joined text, after what the tokenizer starts a text with, and with EOS after an answer."""
@@ -126,6 +127,11 @@ class ChatEncoder:
             self.notes.corrected("an answer that the chat template does not close ends with EOS")
         return chat[: ends[-1]].framed([], [self.eos])  # without it the model would never stop
 
+    def _can_split(self, control: str) -> bool:
+        """Some vocabularies have it as an ordinary piece too."""
+        [tokens] = self.tokenizer.encode([control], split_special_tokens=True)
+        return self.hf.convert_tokens_to_ids(control) not in tokens
+
     def _can_join(self, prompt: str, answer: str) -> bool:
         """Not where two words of a whole-word vocabulary would make an unknown one."""
         prompt, answer = prompt[-_NEAR:], answer[:_NEAR]
@@ -175,7 +181,7 @@ class ChatEncoder:
     def _as_text(self, control: str, piece: str) -> list[int]:
         """A control token, if any, and the text after it with the control tokens in that spelled out."""
         opening, word, after = self.tokenizer.encode([control, "a", control + "a"])
-        piece = piece.lstrip() if opening and self.added[opening[-1]].rstrip else piece
+        piece = piece.lstrip() if opening and opening[-1] in self.added and self.added[opening[-1]].rstrip else piece
         # SentencePiece starts a text with a space, though it may not after a control token. A line break takes it.
         lead = "" if after == opening + word else "\n"
         skipped, tokens = self.tokenizer.encode([lead, lead + piece.replace(_BREAK, "")], split_special_tokens=True)

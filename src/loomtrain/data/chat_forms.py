@@ -119,8 +119,12 @@ class Forms:
         shared = [one for one, _ in takewhile(lambda both: both[0] == both[1], rounds)]
         if shared and shared != asked:
             self.notes.corrected("the messages that chosen and rejected start with are their prompt")
-        if asked and asked[-1] in shared and shared[0]["role"] != "assistant":  # they repeat the prompt
-            asked = list(takewhile(lambda message: message not in shared, asked))
+        if asked and shared and shared[0]["role"] in ("system", "user"):  # they may be whole conversations
+            if asked[-1] in shared:
+                asked = list(takewhile(lambda message: message not in shared, asked))
+            elif asked[-1]["role"] == "user":
+                self.notes.add(Note.COLUMNS, repr(prompt))
+                asked = []
         pair = []
         for answer in (chosen, rejected):
             conversation = conversation_of(fields, asked + answer, len(asked) + len(shared))
@@ -161,7 +165,9 @@ class Forms:
 
     def _counted(self, chat: TokenizedChat) -> TokenizedChat:
         last = chat.tokens[chat.is_answer][-2:].tolist()  # a line break may follow the end of a turn
-        self._ends.update([token for token in last if self._encoder and token in self._encoder.control][:1])
+        self._ends.update(
+            [token for token in last if self._encoder and token in self._encoder.tokenizer.control_tokens][:1]
+        )
         return chat
 
 
@@ -185,5 +191,6 @@ def _segments(fields: Fields) -> list[tuple[str, bool]]:
 
 
 def _no_form(fields: Fields, needed: str) -> UserError:
-    has = "is plain text" if fields.row.is_line else f"has values in the columns {short_list(fields.row.values)}"
+    columns = short_list(name for name, value in fields.row.values.items() if value is not None)
+    has = "is plain text" if fields.row.is_line else f"has values in the columns {columns}"
     return UserError(f"{fields.where} {has}. Fine-tuning needs {needed}.")

@@ -12,18 +12,18 @@ _MOST_NAMES = 24
 class Note(Enum):
     COLUMNS = "these columns are not used: {names}."
     DROPPED = "the chat template leaves out or changes {names}. To train on that, set data.chat_template."
+    QUOTED = "{names} looks like messages in a string, and is read as text. For a conversation, store it as a list."
     ROLES = "turns with the roles {names} are not learned. Only the assistant's are."
     OPENING = "the assistant speaks first. That turn has no prompt, and is not learned."
     UNPROMPTED = "the chat template's prompt ends in {names}, and the answer does not. It is learned without that."
     SPLIT = "the chat template rewrites earlier turns, so the row becomes several examples."
     LAST_ONLY = "the chat template rewrites earlier turns, so only the last answer of each side is scored."
     DATE = "the chat template prints the date. It is given {names}, so that the tokens are the same every day."
-    CONTROL = "the text holds the control tokens {names}. To read them as text, set data.split_special_tokens=true."
 
 
 class Notes:
     def __init__(self, metadata: dict[str, Any]) -> None:
-        metadata.update(notes={}, corrections=[], used_keys=[], stops=[])
+        metadata.update(notes={}, control_tokens={}, used_keys=[], stops=[])
         self._metadata, self.where = metadata, ""
         self._in_row: set[Note] = set()
 
@@ -35,6 +35,10 @@ class Notes:
         entry["rows"] += note not in self._in_row
         entry["names"] = list(dict.fromkeys(entry["names"] + [name[:80] for name in names]))[:_MOST_NAMES]
         self._in_row.add(note)
+
+    def spelled(self, control_token: str) -> None:
+        counts = self._metadata["control_tokens"]
+        counts[control_token] = counts.get(control_token, 0) + 1
 
     def corrected(self, change: str) -> None:
         """For `Task.corrections`."""

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,16 +13,13 @@ from loomtrain.errors import UserError
 
 Segments = list[tuple[str, bool]]  # texts, each with whether it is learned
 
-_IN_JSON = re.compile(r"(, line|\.(nd)?jsonl?(\.\w+)?, row) \d+$", re.IGNORECASE)
+_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 
 class Fields:
-    """A null is an absent value, since a table gives every row all of the columns."""
-
     def __init__(self, row: Row, notes: Notes, screen: Callable[[str], str]) -> None:
         """Each text that is read goes through `screen`."""
-        self.row = replace(row, values={name: value for name, value in row.values.items() if value is not None})
-        self.where, self.notes, self._screen = row.where, notes, screen
+        self.row, self.where, self.notes, self._screen = row, row.where, notes, screen
         self._read: set[str] = set()
         self._characters = 0
 
@@ -38,12 +34,14 @@ class Fields:
         if not (column := self.has(*names)):
             return None
         self._read.add(column)
-        return self._clean(self.row.values[column])
+        return self._screened(self.row.values[column])
 
     def text(self, *names: str) -> str:
-        if column := self.has(*names):
-            self.row.text(column, "data.train_dir")  # refuses what is no text
-        return str(self.take(column)) if column else ""
+        if not (column := self.has(*names)):
+            return ""
+        if _MESSAGES.match(self.row.text(column, "data.train_dir")):
+            self.notes.add(Note.QUOTED, repr(column))
+        return str(self.take(column))
 
     def structure(self, kind: type, *names: str) -> Any:
         """A list or an object, which may be written as JSON in a string. An empty one if there is none."""
@@ -64,16 +62,14 @@ class Fields:
 
     def name_unused(self) -> None:
         unread = (name for name in self.row.values if name not in self._read)
-        if unused := [repr(name) for name in unread if self.row.values[name] not in ("", [], {})]:
+        if unused := [repr(name) for name in unread if self.row.values[name] not in (None, "", [], {})]:
             self.notes.add(Note.COLUMNS, *unused)
 
-    def _clean(self, value: Any) -> Any:
+    def _screened(self, value: Any) -> Any:
         if isinstance(value, list):
-            return [self._clean(each) for each in value]
+            return [self._screened(each) for each in value]
         if isinstance(value, dict):
-            # A table pads each object with the keys of all others. In JSON a null was meant, as a tool's argument.
-            padded = None in value.values() and not _IN_JSON.search(self.where)
-            return {key: self._clean(each) for key, each in value.items() if not (padded and each is None)}
+            return {key: self._screened(each) for key, each in value.items()}
         if not isinstance(value, str):
             return value
         self._characters += len(value)

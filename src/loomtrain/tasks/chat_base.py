@@ -16,7 +16,7 @@ from loomtrain.data.tokenization import encoded
 from loomtrain.errors import UserError
 from loomtrain.tasks.base import Task
 
-_FORMAT = 2  # raise it when the same rows would be encoded differently
+_FORMAT = 3  # raise it when the same rows would be encoded differently
 
 
 class ChatTask(Task):
@@ -54,7 +54,6 @@ class ChatTask(Task):
         self.notices += [notice for notice in notices if notice not in self.notices]
         self.used_keys.update(metadata["used_keys"])
         if source.split == "train":
-            self.corrections += metadata["corrections"]
             self._stop_at(metadata["stops"])
         return cache
 
