@@ -21,6 +21,7 @@ from loomtrain.launch.environment import NodeEnv, RankEnv, detect_launcher, free
 
 RUN = "exp_manager.explicit_log_dir=run"
 TRAIN = [sys.executable, "-m", "loomtrain", "train"]
+TPU_HOST = {"TPU_WORKER_HOSTNAMES": "a,b", "TPU_WORKER_ID": "1"}
 
 
 @cache
@@ -54,6 +55,11 @@ def mpi(rank, size, local_rank, local_size):
         (slurm() | RankEnv(5, 8, 1, 2, "head", 9).variables(), RankEnv(5, 8, 1, 2, "head", 9, "torchrun")),
         (slurm(PROCID=0) | {"SLURMD_NODENAME": "n01"}, NodeEnv()),  # a batch script, outside srun
         (slurm(PROCID=0, STEP_ID=0, PTY_PORT=4), NodeEnv()),
+        (slurm(PROCID=0, STEP_ID=0xFFFFFFFA, STEP_NUM_TASKS=4), NodeEnv()),  # salloc's shell
+        (slurm(PROCID=0, STEP_ID=0, PTY_PORT=4, STEP_NUM_TASKS=4), NodeEnv(0, 4, "n01", 20077, "srun")),  # srun in it
+        (slurm(STEP_ID=0, PTY_PORT=4), NodeEnv(3, 4, "n01", 20077, "srun")),
+        (TPU_HOST, NodeEnv()),
+        (TPU_HOST | {"TORCH_TPU_TOPOLOGY": "2,4,1"}, NodeEnv(1, 2, "a", 20000, "TPU_WORKER_HOSTNAMES")),
         (slurm() | mpi(5, 8, 1, 2), RankEnv(5, 8, 1, 2, "n01", 20000, "mpirun")),
         (mpi(1, 2, 0, 1) | {"MASTER_ADDR": "head"}, NodeEnv(1, 2, "head", 20000, "mpirun")),
         ({"NODE_RANK": "1", "NNODES": "2", "MASTER_ADDR": "head"}, NodeEnv(1, 2, "head", 20000, "NNODES")),
@@ -206,6 +212,17 @@ def test_torchrun_on_two_hosts_fails_when_one_dies_and_then_resumes(zoo, hosts):
     assert losses() == local_losses(zoo) and "Resuming after step 2" in Path("run/log.txt").read_text()
 
 
+@needs("ip", root=True)
+def test_a_host_whose_cable_is_pulled_ends_the_job_within_a_minute_and_is_named(zoo, hosts):
+    words = *TRAIN, zoo.config("llama"), RUN, "trainer.max_steps=50000", "trainer.devices=2"
+    meeting = "NNODES=2", "MASTER_ADDR=10.77.0.1", "GLOO_SOCKET_IFNAME=cable"
+    with running(*([*host, "env", *meeting, f"NODE_RANK={index}", *words] for index, host in enumerate(hosts))) as jobs:
+        until(lambda: metrics("run"))
+        subprocess.run([*hosts[1], "ip", "link", "set", "cable", "down"], check=True)
+        assert [jobs[0].wait(60), jobs[1].wait(10)] == [FAILED] * 2
+    assert "on node 1 (" in summary("run")["error"] and "has been silent" in summary("run")["error"]
+
+
 @needs("mpirun", "ip", root=True)
 @pytest.mark.parametrize("tasks", [1, 2])
 def test_mpirun_gives_the_local_losses(zoo, hosts, tasks):
@@ -273,3 +290,12 @@ def test_the_example_sbatch_file_requeues_itself_and_resumes(zoo, cluster, tasks
     cluster("scontrol", "update", f"JobId={job}", "StartTime=now")
     until(lambda: not cluster("squeue", "--noheader"))
     assert losses() == local_losses(zoo) and "Resuming after step 2" in Path("slurm.log").read_text()
+
+
+@needs("slurmctld", "slurmd", "munged", "ip", "script", root=True)
+def test_srun_in_an_interactive_shell_starts_one_job_and_the_shell_itself_is_no_task(zoo, cluster):
+    train = " ".join(map(str, [*TRAIN, zoo.config("llama"), "parallel=dp2"]))
+    steps = f"srun --overlap -n2 {train} {RUN}; {train} exp_manager.explicit_log_dir=shell; true"
+    Path("session").write_text(f'[ "$SLURM_PROCID" != 0 ] || {{ {steps}; }}')
+    output = cluster("script", "--quiet", "--command", "srun -n2 --pty sh session", "/dev/null")
+    assert output.count("Finished at step") == 2 and losses() == losses("shell") == local_losses(zoo), output

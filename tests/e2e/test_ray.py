@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import tempfile
+import time
 from pathlib import Path
 
 import psutil
@@ -12,8 +13,8 @@ from helpers.faults import fault
 from helpers.processes import ROOT, Process, command, gone, metrics, start, summary
 
 from loomtrain import UserError, cli, load_config
-from loomtrain.errors import INTERRUPTED
-from loomtrain.launch.ray import workers_for
+from loomtrain.errors import FAILED, INTERRUPTED
+from loomtrain.launch.ray import scaling_for, torch_tpu_topology, workers_for
 
 
 @pytest.fixture
@@ -98,6 +99,44 @@ def test_a_signal_to_the_driver_saves_and_a_mistake_is_not_tried_again(zoo, priv
 def test_it_asks_for_the_right_resource(zoo, overrides, nodes, expected):
     settings = [f"trainer.{each}" for each in overrides.split()] + ["launcher.address=auto", "launcher=ray"]
     assert workers_for(load_config(zoo.config("llama"), [*settings, "data.global_batch_size=16"]), nodes) == expected
+    assert scaling_for(expected[0], expected[2], []).resources_per_worker == expected[2]  # which Ray validates
+
+
+def test_several_tpu_hosts_ask_for_the_slice_that_the_cluster_has():
+    labels = [{}, *[{"ray.io/tpu-topology": "4x4", "ray.io/accelerator-type": "TPU-V6E"}] * 4]
+    scaling = scaling_for(4, {"TPU": 4}, labels)
+    assert (scaling.use_tpu, scaling.topology, scaling.accelerator_type) == (True, "4x4", "TPU-V6E")
+    assert (torch_tpu_topology("4x4", 16), torch_tpu_topology("2x2x2", 16)) == ("4,4,1", "2,2,2,2")
+    for workers, given, message in ((3, labels, "multiple of 4"), (4, [{}], "one kind of slice")):
+        with pytest.raises(UserError, match=message):
+            scaling_for(workers, {"TPU": 4}, given)
+
+
+@pytest.mark.slow
+def test_two_workers_on_one_host_give_their_ranks_different_gpus(zoo, private):
+    """The GPUs are only Ray's bookkeeping, so each node stops when it looks for them."""
+    Path("site").mkdir()
+    Path("site/sitecustomize.py").write_text(
+        "import os, sys\nif 'loomtrain.launch.process' in ' '.join(sys.orig_argv):\n"
+        "    open('gpus-' + os.environ['CUDA_VISIBLE_DEVICES'], 'w').close()"
+    )
+    env = private | {"RAY_OVERRIDE_RESOURCES": '{"GPU": 4}', "PYTHONPATH": str(Path("site").absolute())}
+    words = "launcher=ray", "trainer.accelerator=cuda", "trainer.num_nodes=2", "trainer.devices=2"
+    output = command("train", zoo.config("llama"), *words, "trainer.max_restarts=1", env=env, status=2)
+    assert "CUDA cannot be used" in output and "Set launcher.max_failures=1" in output
+    assert sorted(gpu for path in Path().glob("gpus-*") for gpu in path.name[5:].split(",")) == list("0123")
+
+
+@pytest.mark.slow
+def test_the_third_ctrl_c_ends_a_job_on_ray(zoo, private):
+    driver = start("train", zoo.config("llama"), "launcher=ray", fault("SIGSTOP", "forward", 2, rank=0), env=private)
+    driver.until(Path("struck").exists, 400)
+    started = psutil.Process(driver.pid).children(recursive=True)
+    for _ in range(3):
+        os.kill(driver.pid, signal.SIGINT)
+        time.sleep(0.5)
+    result = driver.wait(60)
+    assert result.status == FAILED and "repeated Ctrl-C" in result.output and gone(started, 30)
 
 
 def test_a_local_ray_without_the_devices_is_refused(zoo):

@@ -27,6 +27,7 @@ def main(arguments: Namespace) -> int:
     if arguments.cfg:
         print(to_yaml(config_from(arguments, lambda config: problems_of(config, None))), end="")
         return 0
+    console.ignore_write_errors()
     if arguments.multirun:
         return sweep(*name_and_overrides(arguments), problems, train)
     return 0 if train(config_from(arguments, problems))["status"] == "finished" else INTERRUPTED
@@ -42,11 +43,13 @@ def train(config: Config) -> dict[str, Any]:
         launch = launcher_for(config)
         from loomtrain.lightning.fit import fit
 
+    def record(error: Exception) -> None:
+        if not isinstance(error, UserError):
+            with suppress(OSError):  # such as the full disk that ended the run
+                RunDirectory(config).record_failure(error, ranks_are_gone=not isinstance(detect_launcher(), RankEnv))
+
     try:
-        return launch(fit, restarts=config.trainer.max_restarts)
-    except UserError:
-        raise
+        return launch(fit, restarts=config.trainer.max_restarts, on_abort=record)
     except Exception as error:
-        with suppress(OSError):  # such as the full disk that ended the run
-            RunDirectory(config).record_failure(error, ranks_are_gone=not isinstance(detect_launcher(), RankEnv))
+        record(error)
         raise

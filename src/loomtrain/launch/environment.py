@@ -4,12 +4,15 @@ import os
 import re
 import socket
 import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from loomtrain.errors import UserError
 
 LOOPBACK = "127.0.0.1"
 _PORTS = range(20000, 30000)  # below those that the kernel hands out
+_SLURMS_OWN_STEPS = 0xFFFFFFF0  # and above: the ids of a batch script and of salloc's shell
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,17 @@ def free_port() -> int:
         return probe.getsockname()[1]
 
 
+@contextmanager
+def variables_restored(names: Iterable[str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in names}
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
+
+
 def detect_launcher() -> RankEnv | NodeEnv:
     """The innermost launcher counts: torchrun may run under either of the others, and mpirun in a Slurm job."""
     env = os.environ
@@ -61,11 +75,18 @@ def detect_launcher() -> RankEnv | NodeEnv:
         return _task("mpirun", rank, tasks, local_rank, local_tasks, job)
     if _started_by_srun():
         job = int(env.get("SLURM_JOB_ID", 0)) + 1009 * int(env.get("SLURM_STEP_ID", 0))  # a job's steps may overlap
-        rank, tasks = int(env["SLURM_PROCID"]), int(env["SLURM_NTASKS"])
+        rank, tasks = int(env["SLURM_PROCID"]), int(env.get("SLURM_STEP_NUM_TASKS") or env["SLURM_NTASKS"])
         return _task("srun", rank, tasks, int(env.get("SLURM_LOCALID", 0)), _slurm_tasks_on_a_node(tasks), job)
     if {"NODE_RANK", "NNODES", "MASTER_ADDR"} <= env.keys():  # by hand, or by a scheduler that starts one pod a host
         meeting = env["MASTER_ADDR"], int(env.get("MASTER_PORT", _PORTS.start))
         return NodeEnv(int(env["NODE_RANK"]), int(env["NNODES"]), *meeting, "NNODES")
+    hosts, index = (
+        env.get("TPU_WORKER_HOSTNAMES", "").split(","),
+        env.get("TPU_WORKER_ID", env.get("JOB_COMPLETION_INDEX")),
+    )
+    if hosts[1:] and index and "TORCH_TPU_TOPOLOGY" in env:  # a pod has the first two, whatever is run on it
+        meeting = env.get("MASTER_ADDR", hosts[0]), int(env.get("MASTER_PORT", _PORTS.start))
+        return NodeEnv(int(index), len(hosts), *meeting, "TPU_WORKER_HOSTNAMES")
     return NodeEnv()
 
 
@@ -101,8 +122,16 @@ def _task(launcher: str, rank: int, tasks: int, local_rank: int, local_tasks: in
 def _started_by_srun() -> bool:
     """A batch script and an interactive shell have a task's variables too, but no peers."""
     env = os.environ
-    in_batch_script = "SLURMD_NODENAME" in env and "SLURM_STEP_ID" not in env
-    return {"SLURM_NTASKS", "SLURM_PROCID"} <= env.keys() and not in_batch_script and "SLURM_PTY_PORT" not in env
+    if not ("SLURM_PROCID" in env and env.keys() & {"SLURM_NTASKS", "SLURM_STEP_NUM_TASKS"}):
+        return False
+    if not 0 <= int(env.get("SLURM_STEP_ID", -("SLURMD_NODENAME" in env))) < _SLURMS_OWN_STEPS:
+        return False
+    if "SLURM_PTY_PORT" not in env or env["SLURM_PROCID"] != "0":
+        return True
+    # This is the shell of `srun --pty`, or a step started from it, which inherits that variable but has no terminal.
+    task = env.get("SLURM_TASK_PID")
+    in_shell = task != str(os.getpid()) and os.path.realpath(f"/proc/{task}/fd/0").startswith("/dev/pts/")
+    return env.get("SLURM_STEP_NUM_TASKS", "1") != "1" and not in_shell
 
 
 def _slurm_tasks_on_a_node(tasks: int) -> int:

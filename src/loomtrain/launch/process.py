@@ -17,11 +17,21 @@ from pathlib import Path
 from typing import Any
 
 from loomtrain.errors import Interrupted, RunError, UserError
-from loomtrain.utils.signals import SIGNALS
+from loomtrain.launch.environment import variables_restored
+from loomtrain.utils import console
+from loomtrain.utils.signals import SIGNALS, signals_blocked
 
 # Forking spares each rank several seconds of imports and their memory. Only on Linux is it safe.
 CONTEXT: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-_WAITING_FOR_A_PEER = ("gloo", "nccl", "connection reset", "connection closed", "timed out", "timeout")
+_report: Path  # in a child
+
+
+class PeerFailed(RunError):
+    """Another rank has failed, and the message says which and how."""
+
+
+class Waited(RunError):
+    """This rank only knows that another is gone or silent."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +39,6 @@ class ProcessResult:
     value: Any = None
     error: Exception | None = None
     time: float = 0.0
-    peer_failure: bool = False  # the error only says that another rank is gone or silent
 
 
 class ChildProcess:
@@ -38,15 +47,12 @@ class ChildProcess:
         self.report = report
         report.unlink(missing_ok=True)
         sys.stdout.flush()
-        # Until the child has put the usual handlers back, a signal would reach its copy of ours.
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         context: Any = multiprocessing.get_context("spawn") if env else CONTEXT
         self.process = context.Process(target=_main, args=(os.getpid(), report, function, arguments))
-        os.environ.update(env or {})
-        self.process.start()
-        for name in env or ():
-            del os.environ[name]
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        # Until the child has put the usual handlers back, a signal would reach its copy of ours.
+        with signals_blocked(), variables_restored(env or ()):
+            os.environ.update(env or {})
+            self.process.start()
 
     @property
     def running(self) -> bool:
@@ -114,20 +120,32 @@ def _main(parent: int, report: Path, function: Callable[..., Any], arguments: tu
 
 
 def _run(parent: int, report: Path, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+    global _report
+    _report = report
     _die_with(parent)
+    console.quiet_libraries()
+    console.ignore_write_errors()
     try:
         result = ProcessResult(function(*arguments))
     except KeyboardInterrupt:
         result = ProcessResult(error=Interrupted())
     except (UserError, RunError, Interrupted) as error:
         result = ProcessResult(error=type(error)(str(error)), time=time.time())
-    except BaseException as error:
-        waiting = isinstance(error, RuntimeError) and any(mark in str(error).lower() for mark in _WAITING_FOR_A_PEER)
-        result = ProcessResult(error=RunError(traceback.format_exc().strip()), time=time.time(), peer_failure=waiting)
+    except BaseException:
+        result = ProcessResult(error=RunError(traceback.format_exc().strip()), time=time.time())
+    _write_report(result)
+
+
+def abort(error: Exception) -> None:
+    """From any thread of a child: end it as if its call had raised `error`."""
+    _write_report(ProcessResult(error=error, time=time.time()))
+
+
+def _write_report(result: ProcessResult) -> None:
     sys.stdout.flush()
-    draft = report.with_suffix(".draft")
+    draft = _report.with_suffix(".draft")
     draft.write_bytes(pickle.dumps(result))
-    draft.rename(report)
+    draft.rename(_report)
     if result.error:
         os._exit(1)  # a thread may be waiting in a collective, and a usual exit would wait for it
 

@@ -4,13 +4,14 @@ Ray calls its function in a thread, after importing torch. Ranks need signals, a
 """
 
 import json
+import math
 import os
 import pickle
 import signal
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -24,12 +25,14 @@ from loomtrain.config.validate import problems_of
 from loomtrain.engine.run_dir import RunDirectory
 from loomtrain.errors import Interrupted, RunError, UserError, refuse
 from loomtrain.hardware import detect
-from loomtrain.launch.environment import NodeEnv, free_port
+from loomtrain.launch.environment import NodeEnv, RankEnv, free_port
 from loomtrain.launch.process import SubprocessCall
 from loomtrain.utils import console
-from loomtrain.utils.signals import SIGNALS, handlers_restored
+from loomtrain.utils.signals import SIGNALS, StopRequest, handlers_restored
 
 _SECONDS_BETWEEN_REPORTS = 0.5
+_SECONDS_TO_END_WORKERS = 30
+_TOPOLOGY, _KIND = "ray.io/tpu-topology", "ray.io/accelerator-type"
 # Ray's actors would print each report, and a warning a second where there is no dashboard.
 _QUIET = {"worker_process_setup_hook": "loomtrain.utils.console.quiet_libraries"}
 
@@ -45,10 +48,12 @@ class WorkerSpec:
     metrics: Path
     stop: Path  # this file appears when the driver is signalled
     threads: str
+    tpu_topology: str | None  # such as 4x4, on several TPU hosts
 
 
-def run_on_ray(config: Config, compile_only: bool, work: Callable[..., Any], restarts: int = 0) -> Any:
-    """Ray restarts the workers by launcher.max_failures, not by `restarts`."""
+def run_on_ray(config: Config, compile_only: bool, work: Callable[..., Any], restarts: int = 0, **_: Any) -> Any:
+    if restarts:
+        console.say(f"Warning: trainer.max_restarts has no effect under Ray. Set launcher.max_failures={restarts}.")
     if not find_spec("ray"):
         raise UserError("launcher=ray needs Ray. In the clone, run: scripts/venv.sh ray, or pip install '.[ray]'")
     import ray
@@ -60,7 +65,7 @@ def run_on_ray(config: Config, compile_only: bool, work: Callable[..., Any], res
     except (ConnectionError, ValueError) as error:
         raise UserError(f"launcher.address={address} has no Ray cluster ({error}). Check `ray status`.") from error
     try:
-        return _fit(config, work, compile_only, [node["Resources"] for node in ray.nodes() if node["Alive"]])
+        return _fit(config, work, compile_only, [node for node in ray.nodes() if node["Alive"]])
     finally:
         ray.shutdown()
 
@@ -85,11 +90,32 @@ def workers_for(config: Config, nodes: list[dict[str, float]]) -> tuple[int, int
     return ranks // each, each, {"CPU": int(share) or int(share * 100) / 100}  # only less than one may be a fraction
 
 
-def _fit(config: Config, work: Callable[..., Any], compile_only: bool, nodes: list[dict[str, float]]) -> Any:
+def scaling_for(workers: int, resources: dict[str, float], labels: list[dict[str, str]]) -> Any:
+    """Ray's ScalingConfig. `labels` are those of the cluster's nodes."""
+    from ray.train import ScalingConfig
+
+    tpu_slice: dict[str, Any] = {}
+    if "TPU" in resources and workers > 1:  # Ray reserves a whole slice, by its shape and its kind of chip
+        slices = {(each[_TOPOLOGY], each[_KIND]) for each in labels if {_TOPOLOGY, _KIND} <= each.keys()}
+        if len(slices) != 1:
+            raise UserError(
+                f"Several TPU hosts need a Ray cluster with one kind of slice running, and this one has {len(slices)}. "
+                "Start the slice's workers first, or start one ./train.sh on each host without Ray."
+            )
+        tpu_slice["topology"], tpu_slice["accelerator_type"] = slices.pop()
+    uses = {"use_gpu": "GPU" in resources, "use_tpu": "TPU" in resources}
+    try:
+        return ScalingConfig(num_workers=workers, resources_per_worker=resources, **uses, **tpu_slice)
+    except ValueError as error:
+        raise UserError(f"trainer.num_nodes={workers} does not suit this Ray cluster: {error}") from error
+
+
+def _fit(config: Config, work: Callable[..., Any], compile_only: bool, nodes: list[dict[str, Any]]) -> Any:
     from ray import train
     from ray.train.torch import TorchConfig, TorchTrainer
 
-    workers, each, resources = workers_for(config, nodes)
+    workers, each, resources = workers_for(config, [node["Resources"] for node in nodes])
+    scaling = scaling_for(workers, resources, [node.get("Labels", {}) for node in nodes])
     directory = RunDirectory(config).path
     (directory / "ray").mkdir(parents=True, exist_ok=True)
     storage = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=directory / "ray"))
@@ -103,9 +129,9 @@ def _fit(config: Config, work: Callable[..., Any], compile_only: bool, nodes: li
         directory / "metrics.jsonl",
         storage / "stop",
         os.environ.get("OMP_NUM_THREADS") or str(max(1, int(resources.get("CPU", 0)) // each)),
+        scaling.topology,
     )
     console.say(f"Asking Ray for {workers} x {resources}.")
-    scaling = train.ScalingConfig(num_workers=workers, use_gpu="GPU" in resources, resources_per_worker=resources)
     failures = train.FailureConfig(max_failures=config.launcher.max_failures)
     trainer = TorchTrainer(
         _worker,
@@ -114,17 +140,36 @@ def _fit(config: Config, work: Callable[..., Any], compile_only: bool, nodes: li
         scaling_config=scaling,
         run_config=train.RunConfig(name=storage.name, storage_path=str(storage.parent), failure_config=failures),
     )
-    # In the main thread Ray would take Ctrl-C for itself, and end the workers before they save.
-    with handlers_restored(), ThreadPoolExecutor(1) as pool:
-        for number in SIGNALS:
-            signal.signal(number, lambda *_: spec.stop.touch())
-        try:
-            result = pool.submit(trainer.fit).result().return_value
-        except train.TrainingFailedError as error:
-            raise RunError(f"Ray gave up (launcher.max_failures={config.launcher.max_failures}): {error}") from error
+    result = _until_done(trainer, spec.stop, config.trainer.shutdown_timeout)
+    if isinstance(result, train.TrainingFailedError):
+        raise RunError(f"Ray gave up (launcher.max_failures={config.launcher.max_failures}): {result}") from result
     if isinstance(result, Exception):
         raise result
     return result
+
+
+def _until_done(trainer: Any, stop_file: Path, shutdown_timeout: float) -> Any:
+    """The workers' result or error. In the main thread Ray would take Ctrl-C for itself, and end them unsaved."""
+    results, stop = [], StopRequest()
+
+    def fit() -> None:
+        try:
+            results.append(trainer.fit().return_value)
+        except Exception as error:
+            results.append(error)
+
+    with handlers_restored():
+        for number in SIGNALS:
+            signal.signal(number, lambda number, _: stop.note(number))
+        (thread := threading.Thread(target=fit, daemon=True)).start()
+        while thread.is_alive():
+            thread.join(0.1)
+            stop.raise_if_repeated()
+            if stop.since:
+                stop_file.touch()
+                if time.monotonic() > stop.since + shutdown_timeout + _SECONDS_TO_END_WORKERS:  # or none ever started
+                    raise RunError(f"Stopping took longer than trainer.shutdown_timeout={shutdown_timeout:g} seconds.")
+    return results[0]
 
 
 def _worker(given: dict[str, WorkerSpec]) -> Any:
@@ -135,9 +180,15 @@ def _worker(given: dict[str, WorkerSpec]) -> Any:
 
     workers = Group(list(range(dist.get_world_size())), dist.get_rank())
     spec = given["spec"]
-    address, port = workers.all_gather_object((ray.util.get_node_ip_address(), free_port()))[0]
-    node = NodeEnv(workers.rank, workers.size, address, port, "Ray")
-    call = SubprocessCall(_node, spec, node, cwd=spec.directory, OMP_NUM_THREADS=spec.threads)
+    hosts, ports = zip(*workers.all_gather_object((ray.util.get_node_ip_address(), free_port())), strict=True)
+    node = NodeEnv(workers.rank, workers.size, hosts[0], ports[0], "Ray")
+    env = {"OMP_NUM_THREADS": spec.threads}
+    if gpus := ray.get_gpu_ids():  # Ray shows a worker those of all the workers on its host
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpus))
+    if spec.tpu_topology:
+        topology = torch_tpu_topology(spec.tpu_topology, node.count * int(spec.config.trainer.devices))
+        env |= {"TPU_WORKER_HOSTNAMES": ",".join(hosts), "TORCH_TPU_TOPOLOGY": topology}
+    call = SubprocessCall(_node, spec, node, cwd=spec.directory, **env)
     new_metrics = _new_metrics(spec.metrics)
     ended: list[Any] = []  # this node's result or error, once there is one
     stopping = False
@@ -159,6 +210,13 @@ def _worker(given: dict[str, WorkerSpec]) -> Any:
                 return (errors or ended)[0]
     finally:
         call.process.kill()
+
+
+def torch_tpu_topology(shape: str, ranks: int) -> str:
+    """Three axes of chips, and a fourth if each chip has several ranks."""
+    axes = [*map(int, shape.split("x")), 1][:3]
+    cores = ranks // math.prod(axes)
+    return ",".join(map(str, axes + [cores] * (cores > 1)))
 
 
 def _result_or_error(call: SubprocessCall) -> Any:
@@ -184,7 +242,8 @@ def _new_metrics(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def _node(spec: WorkerSpec, node: NodeEnv) -> Any:
-    console.quiet_libraries()
+    for name in RankEnv(0, 1, 0, 1).variables():  # Ray's, for its worker: a vendor's plug-in would take us for a rank
+        os.environ.pop(name, None)
     device = devices.select(spec.config, spec.compile_only)
     from loomtrain.launch.node import run_node
 

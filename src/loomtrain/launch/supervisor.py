@@ -11,22 +11,32 @@ from pathlib import Path
 from typing import Any, Self
 
 from loomtrain.errors import Interrupted, RunError, UserError, short_list
+from loomtrain.launch.activity import Activity
 from loomtrain.launch.environment import LOOPBACK, NodeEnv, RankEnv
-from loomtrain.launch.process import CONTEXT, ChildProcess
+from loomtrain.launch.process import CONTEXT, ChildProcess, PeerFailed, ProcessResult, Waited, abort
 from loomtrain.launch.worker import MEMORY_ADVICE, Job, run_rank
 from loomtrain.utils import console
-from loomtrain.utils.signals import SIGNALS
+from loomtrain.utils.signals import SIGNALS, StopRequest
 
 _GRACE = 3  # seconds for the other ranks to report, after the first has failed
+
+
+class _Aborted(RunError):
+    pass
+
+
+# The lowest is the likeliest cause, and a rank's own error is 0.
+_BLAME: dict[type, int] = {PeerFailed: 1, _Aborted: 2, Waited: 3}
 
 
 class Supervisor:
     def __init__(self, hang_timeout: float, shutdown_timeout: float) -> None:
         self.hang_timeout, self.shutdown_timeout = hang_timeout, shutdown_timeout
         self.children: list[ChildProcess] = []
-        self.first_rank = 0  # of this node
-        self.signalled: float | None = None
-        self.last_heartbeat = CONTEXT.RawValue("d", float("inf"))
+        self.first_rank, self.ranks = 0, 1  # of this node, and of the job
+        self.stop = StopRequest()
+        self.started = self.failed = 0.0
+        self.last_step = CONTEXT.RawValue("d", 0)  # 0 before the first and after the last
 
     def __enter__(self) -> Self:
         self._folder = tempfile.TemporaryDirectory(prefix="loomtrain-")
@@ -61,39 +71,38 @@ class Supervisor:
                 child.end()
 
     def run_ranks(self, job: Job, node: NodeEnv, count: int, restarts: int) -> Any:
-        self.first_rank = node.index * count
+        self.first_rank, self.ranks = node.index * count, node.count * count
         for attempt in range(restarts + 1):
             # A file opens no port. Vendors' runtimes find one another through the first rank's address.
             by_file = node.count == 1 and job.device.forks
             rendezvous = f"file://{self.folder}/rendezvous-{attempt}" if by_file else "env://"
             rank_envs = (replace(node, address=LOOPBACK, port=0) if node.count == 1 else node).rank_envs(count)
-            calls = [(_rank, job, rank_env, rendezvous, self.last_heartbeat) for rank_env in rank_envs]
+            calls = [(_rank, job, rank_env, rendezvous, self.last_step) for rank_env in rank_envs]
             envs = None if job.device.forks else [rank_env.variables() for rank_env in rank_envs]
             try:
                 return self._supervise(calls, lambda index: f"Rank {self.first_rank + index}", envs)
             except RunError as error:
-                if attempt == restarts or self.signalled:
+                if attempt == restarts or self.stop.since:
                     raise
                 console.say(f"{error}\nRestarting from the last checkpoint ({attempt + 1} of {restarts}).")
 
     def _forward_signal(self, number: int, _: object) -> None:
-        if self.signalled is None:
-            self.signalled = time.time()
-            os.write(1, b"\nStopping.\n")  # print is not safe in a handler
         for child in self.children:
             child.signal(number)
+        self.stop.note(number)
 
     def _supervise(self, calls: list[tuple[Any, ...]], title: Callable[[int], str], envs: Any = None) -> Any:
-        self.last_heartbeat.value, self.children = float("inf"), []
+        self.last_step.value, self.children, self.started = 0, [], time.monotonic()
         try:
             for index, call in enumerate(calls):
-                if self.signalled:
+                if self.stop.since:
                     raise Interrupted
                 self.children.append(ChildProcess(self.folder / f"result-{index}", *call, env=envs and envs[index]))
+            activity = Activity([child.process.pid for child in self.children], max(0.5, self.hang_timeout / 20))
             while not any(child.process.exitcode for child in self.children) and self._wait(0.5):
-                self._check_clocks()
-            deadline = time.time() + _GRACE
-            while time.time() < deadline and self._wait(0.1):
+                self._check_clocks(activity, title)
+            self.failed = time.monotonic()
+            while time.monotonic() < self.failed + _GRACE and self._wait(0.1):
                 pass
             return self._result_of(self.children, title)
         finally:
@@ -104,14 +113,22 @@ class Supervisor:
         """Whether any child was still running."""
         running = [child.process.sentinel for child in self.children if child.running]
         if running:
+            self.stop.raise_if_repeated()
             wait(running, seconds)
         return bool(running)
 
-    def _check_clocks(self) -> None:
+    def _check_clocks(self, activity: Activity, title: Callable[[int], str]) -> None:
         # A rank that waits for another gives up first, and so tells us which one is stuck.
-        if time.time() > self.last_heartbeat.value + 2 * self.hang_timeout + _GRACE:
-            raise RunError(f"No rank has finished a step within trainer.hang_timeout={self.hang_timeout:g} seconds.")
-        if self.signalled and time.time() > self.signalled + self.shutdown_timeout + _GRACE:
+        patience = 2 * self.hang_timeout + _GRACE
+        is_idle = activity.idle_seconds() > (patience if self.ranks > 1 else self.hang_timeout)
+        within, now = f"trainer.hang_timeout={self.hang_timeout:g} seconds", time.monotonic()
+        if last_step := self.last_step.value:
+            if is_idle or now > last_step + patience:
+                raise RunError(f"No rank has finished a step within {within}.")
+        elif is_idle:
+            first = next((index for index, child in enumerate(self.children) if child.running), 0)
+            raise RunError(f"{title(first)} has made no progress for {within}.")
+        if self.stop.since and now > self.stop.since + self.shutdown_timeout + _GRACE:
             raise self._too_slow()
 
     def _too_slow(self) -> RunError:
@@ -119,39 +136,45 @@ class Supervisor:
 
     def _result_of(self, children: list[ChildProcess], title: Callable[[int], str]) -> Any:
         """The first rank's result, or the error that caused the others."""
-        results = [child.result() for child in children]
-        for index, (child, result) in enumerate(zip(children, results, strict=True)):
-            if result is None and (code := child.process.exitcode) is not None:
-                if -code in SIGNALS:
-                    raise Interrupted  # before it began to train, so nothing is lost
-                if -code == signal.SIGALRM:
-                    raise self._too_slow()
-                cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-                advice = f" If the machine ran out of memory: {MEMORY_ADVICE}" if -code == signal.SIGKILL else ""
-                raise RunError(f"{title(index)} {cause}.{advice}")
-
+        results = [child.result() or self._death(child, title(index)) for index, child in enumerate(children)]
         failures = [
-            (each.peer_failure, each.time, i, each.error) for i, each in enumerate(results) if each and each.error
+            (_BLAME.get(type(each.error), 0), each.time, index, each.error)
+            for index, each in enumerate(results)
+            if each and each.error
         ]
         if not failures:
             assert results[0] is not None
             return results[0].value
-        peer_failure, _, index, error = min(failures)
-        if isinstance(error, UserError):
-            raise error
+        _, _, index, error = min(failures)
         silent = short_list(self.first_rank + index for index, result in enumerate(results) if result is None)
-        if peer_failure and silent:
+        if isinstance(error, Waited) and silent:
             raise RunError(f"Rank {silent} stopped responding (trainer.hang_timeout={self.hang_timeout:g} seconds).")
-        if peer_failure:
-            raise RunError(f"{title(index)} lost its connection to another rank: {str(error).splitlines()[-1]}")
+        if isinstance(error, UserError | PeerFailed | _Aborted):
+            raise error
         raise RunError(f"{title(index)} failed: {error}")
 
+    def _death(self, child: ChildProcess, title: str) -> ProcessResult | None:
+        """For a child that has not reported. None if it is still running."""
+        if (code := child.process.exitcode) is None:
+            return None
+        if -code in SIGNALS:
+            raise Interrupted  # before it began to train, so nothing is lost
+        if -code == signal.SIGALRM:
+            raise self._too_slow()
+        cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+        if -code != signal.SIGABRT or self.ranks == 1:
+            advice = f" If the machine ran out of memory: {MEMORY_ADVICE}" if -code == signal.SIGKILL else ""
+            raise RunError(f"{title} {cause}.{advice}")
+        # NCCL raises nothing in Python: its watchdog aborts a rank whose peer is gone, or has kept it waiting too long.
+        if self.failed - (self.last_step.value or self.started) < self.hang_timeout / 2:
+            return ProcessResult(error=_Aborted(f"{title} {cause}."))
+        return ProcessResult(error=Waited(f"It {cause}, as are ranks that wait trainer.hang_timeout for another."))
 
-def _rank(job: Job, rank_env: RankEnv, rendezvous: str, last_heartbeat: Any) -> Any:
+
+def _rank(job: Job, rank_env: RankEnv, rendezvous: str, last_step: Any) -> Any:
     os.environ.update(rank_env.variables())
-    console.quiet_libraries()
 
     def heartbeat(watched: bool) -> None:
-        last_heartbeat.value = time.time() if watched else float("inf")
+        last_step.value = time.monotonic() if watched else 0
 
-    return run_rank(job, rank_env, rendezvous, heartbeat)
+    return run_rank(job, rank_env, abort, rendezvous, heartbeat)

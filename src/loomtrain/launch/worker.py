@@ -1,10 +1,10 @@
 """One rank: join the others, build the run, do the work."""
 
-import os
-import socket
-from collections.abc import Callable
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -16,8 +16,11 @@ from loomtrain.devices.base import Device
 from loomtrain.engine.build import build
 from loomtrain.engine.inputs import Inputs
 from loomtrain.engine.run import Run
-from loomtrain.errors import RunError
-from loomtrain.launch.environment import LOOPBACK, RankEnv
+from loomtrain.errors import RunError, UserError
+from loomtrain.launch.environment import RankEnv
+from loomtrain.launch.process import Waited
+from loomtrain.launch.rendezvous import connect, disconnect
+from loomtrain.launch.ring import Ring
 from loomtrain.parallel.mesh import Mesh
 from loomtrain.utils import console
 from loomtrain.utils.signals import PreemptionSignal
@@ -27,7 +30,7 @@ MEMORY_ADVICE = (
     "distributed_strategy.zero1=true on more ranks, a larger distributed_strategy.tensor_model_parallel_size or "
     "pipeline_model_parallel_size, or a shorter data.seq_length."
 )
-
+_WAITING_FOR_A_PEER = ("gloo", "nccl", "connection reset", "connection closed", "timed out", "timeout")
 
 Work = Callable[[Run, PreemptionSignal], Any]
 
@@ -41,41 +44,60 @@ class Job:
     started: float  # on the wall clock
 
 
-def run_rank(job: Job, rank_env: RankEnv, rendezvous: str = "env://", heartbeat: Callable[[bool], Any] = bool) -> Any:
+def run_rank(
+    job: Job,
+    rank_env: RankEnv,
+    abort: Callable[[Exception], None],
+    rendezvous: str = "env://",
+    heartbeat: Callable[[bool], Any] = bool,
+) -> Any:
+    """`abort` ends the process with an error. It is for a rank that is stuck when another has failed."""
     config, trainer = job.config, job.config.trainer
-    _connect(job, rank_env, rendezvous)
-    rank = dist.get_rank()  # a TPU slice numbers its chips itself
-    console.speak_if(rank == 0)
-    job.device.setup(rank_env.local_rank, rank_env.local_ranks)
-    try:
-        kv_heads = job.inputs.task.architecture.kv_heads
-        mesh = Mesh(layout_of(config, rank_env.ranks), rank, job.device, kv_heads, trainer.hang_timeout)
-        stop = PreemptionSignal(job.started + max_seconds_of(config), trainer.shutdown_timeout, heartbeat)
-        result = job.work(build(config, job.inputs, mesh), stop)
-    except OSError as error:  # a full disk, a store that does not answer
-        raise RunError(f"{type(error).__name__}: {error}") from error
-    except (RuntimeError, MemoryError) as error:
-        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
-            raise RunError(f"Out of memory: {str(error).partition(chr(10))[0]}\n{MEMORY_ADVICE}") from error
-        raise
-    dist.destroy_process_group()  # not after an error: it would wait for ranks that are waiting for this one
+    last_step = time.monotonic()
+
+    def note_step(watched: bool) -> None:
+        nonlocal last_step
+        last_step = time.monotonic()
+        heartbeat(watched)
+
+    def give_up(error: Exception) -> None:
+        if (seconds := time.monotonic() - last_step) > trainer.hang_timeout:  # NCCL aborts the ranks that wait
+            hint = f"No step had ended for {seconds:.0f} seconds, so that rank may only have waited for one that hangs."
+            error = type(error)(f"{error}\n{hint}")
+        abort(error)
+
+    with ExitStack() as stack:
+        with _explained():
+            store = connect(job.device, rank_env, rendezvous, trainer.hang_timeout)
+            if rank_env.ranks > (1 if rank_env.launcher else rank_env.local_ranks):  # no one supervisor sees them all
+                stack.enter_context(Ring(store, rank_env, trainer.node_timeout, give_up))
+        with _explained():
+            rank = dist.get_rank()  # a TPU slice numbers its chips itself
+            console.speak_if(rank == 0)
+            job.device.setup(rank_env.local_rank, rank_env.local_ranks)
+            kv_heads = job.inputs.task.architecture.kv_heads
+            mesh = Mesh(layout_of(config, rank_env.ranks), rank, job.device, kv_heads, trainer.hang_timeout)
+            stop = PreemptionSignal(job.started + max_seconds_of(config), trainer.shutdown_timeout, note_step)
+            result = job.work(build(config, job.inputs, mesh), stop)
+            disconnect(store)
     return result
 
 
-def _connect(job: Job, rank_env: RankEnv, rendezvous: str) -> None:
-    seconds = job.config.trainer.hang_timeout
-    if rank_env.address == LOOPBACK:  # or the ranks would listen on the network, or look up the host's name
-        loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-        for library in ("GLOO", "NCCL"):
-            os.environ[f"{library}_SOCKET_IFNAME"] = loopback
-    method = job.device.init_method(rendezvous)
+@contextmanager
+def _explained() -> Iterator[None]:
+    """Keep an error in the rank's log, and turn those that are no bugs into messages."""
     try:
-        dist.init_process_group(job.device.backend, method, timedelta(seconds=seconds), rank_env.ranks, rank_env.rank)
-    except (dist.DistStoreError, dist.DistNetworkError) as error:
-        if rendezvous.startswith("file:"):
-            raise
-        raise RunError(
-            f"The {rank_env.ranks} ranks could not connect at {rank_env.address}, port {rank_env.port} "
-            f"(trainer.hang_timeout={seconds:g} seconds): {str(error).partition(chr(10))[0]}\n"
-            "Check that every node has started and can reach that address. MASTER_ADDR and MASTER_PORT choose another."
-        ) from error
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        console.log(traceback.format_exc().strip(), always=True)
+        text, first_line = str(error).lower(), str(error).partition("\n")[0]
+        if isinstance(error, OSError):  # a full disk, a store that does not answer
+            raise RunError(f"{type(error).__name__}: {error}") from error
+        is_torchs = isinstance(error, RuntimeError)
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or (is_torchs and "can't allocate memory" in text):
+            raise RunError(f"Out of memory: {first_line}\n{MEMORY_ADVICE}") from error
+        if isinstance(error, dist.DistError) or (is_torchs and any(mark in text for mark in _WAITING_FOR_A_PEER)):
+            raise Waited(f"Its connection to another rank broke or timed out: {str(error).strip()}") from error
+        raise

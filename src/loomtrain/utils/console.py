@@ -3,13 +3,13 @@
 import logging
 import os
 import re
-import select
+import stat
 import sys
 import sysconfig
 import warnings
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, Any, BinaryIO, TextIO
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -34,18 +34,24 @@ class _Log:
 
     def __init__(self) -> None:
         self.path: Path | None = None
+        self.file: BinaryIO | None = None
         self.held: list[str] = []
         self.has_failed = False
+
+    def keep_in(self, path: Path) -> None:
+        self.path, self.file = path, None
+        self.write()
 
     def write(self, *lines: str) -> None:
         self.held += lines
         if not (self.path and self.held):
             return
-        lines, self.held = tuple(self.held), []
+        text, self.held = "".join(f"{printable(line)}\n" for line in self.held), []
         try:
-            self.path.parent.mkdir(exist_ok=True)
-            with self.path.open("a", encoding="utf-8") as file:
-                file.writelines(f"{printable(line)}\n" for line in lines)
+            if not self.file:
+                self.path.parent.mkdir(exist_ok=True)
+                self.file = self.path.open("ab", buffering=0)
+            self.file.write(text.encode())
         except OSError as error:
             if not self.has_failed:
                 _show(f"Warning: {self.path} cannot be written ({error.strerror}), so it will lack some lines.")
@@ -126,8 +132,8 @@ def drop_blocked_output() -> None:
     """A reader that has stopped reading, such as a pager, must not hold up the last save."""
     for descriptor in (1, 2):
         with suppress(OSError):
-            if not select.select([], [descriptor], [], 1)[1]:
-                os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+            if stat.S_ISFIFO(os.fstat(descriptor).st_mode):  # opened anew, since other programs share the old flags
+                os.dup2(os.open(f"/proc/self/fd/{descriptor}", os.O_WRONLY | os.O_NONBLOCK), descriptor)
 
 
 def speak_if(speaks: bool) -> None:
@@ -138,15 +144,14 @@ def speak_if(speaks: bool) -> None:
 
 def keep_transcript(path: Path) -> None:
     """Append what has been said, and all that will be, to a file."""
-    _transcript.path = path
-    _transcript.write()
+    _transcript.keep_in(path)
 
 
 def keep_rank_log(folder: Path, rank: int) -> None:
     """Append this rank's warnings and errors, past and future, to FOLDER/rank-N.txt. Without any, neither is made."""
     global _rank
-    _rank, _rank_log.path = rank, folder / f"rank-{rank}.txt"
-    _rank_log.write()
+    _rank = rank
+    _rank_log.keep_in(folder / f"rank-{rank}.txt")
 
 
 def say(text: str, *, on_screen: bool = True) -> None:
