@@ -11,6 +11,8 @@ from helpers.machines import TRN1, TRN2, pci
 from helpers.processes import ROOT, command, metrics, summary
 from helpers.zoo import write_rows
 
+from loomtrain.launch.environment import free_port
+
 FAKE_VENDORS = ROOT / "tests/helpers/fake_vendors"
 
 
@@ -22,15 +24,24 @@ MACHINES = {
 }
 
 
-def on_fake_vendor(*words, **more):
-    """Returns what was printed, and what the first and the second rank asked of the plug-in."""
+def start_on_fake_vendor(*words, **more):
     env = os.environ | {"PYTHONPATH": f"{Path('site').absolute()}:{FAKE_VENDORS}"} | more
     words = sys.executable, FAKE_VENDORS / "command.py", *words, "trainer.accelerator=auto"
-    result = subprocess.run(words, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-    assert result.returncode == 0, result.stdout
+    return subprocess.Popen(words, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+
+
+def output_of(process):
+    output = process.communicate()[0]
+    assert process.returncode == 0, output
+    return output
+
+
+def on_fake_vendor(*words, **more):
+    """Returns what was printed, and what the first and the second rank asked of the plug-in."""
+    output = output_of(start_on_fake_vendor(*words, **more))
     calls = [json.loads(line) for line in Path("calls.jsonl").read_text().splitlines()]
     Path("calls.jsonl").unlink()
-    return result.stdout, *({what: value for rank, what, value in calls if rank == each} for each in "01")
+    return output, *({what: value for rank, what, value in calls if rank == each} for each in "01")
 
 
 def losses(run):
@@ -67,6 +78,28 @@ def test_a_device_is_found_set_up_in_order_and_trains_as_the_cpu(zoo, machine, n
         assert calls["flash"] and calls["cut"] and calls["environment"]["XLA_DOWNCAST_BF16"] == "0"
     else:
         assert summary("run")["peak_bytes"] == [1234, 1234] and summary("run")["graphs_compiled"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "layout"), [("hpu", "dp"), ("tpu", "pp")])
+def test_two_hosts_of_two_ranks(zoo, machine, name, layout):
+    """Gaudi under mpirun with one task a host, and a TPU slice with no launcher."""
+
+    def variables(host):
+        if name == "tpu":
+            hosts = {"TPU_WORKER_HOSTNAMES": "127.0.0.1,127.0.0.1", "TORCH_TPU_TOPOLOGY": "2,2,1"}
+            return hosts | {"TPU_WORKER_ID": host}
+        task = {"RANK": host, "SIZE": "2", "LOCAL_RANK": "0", "LOCAL_SIZE": "1"}
+        return {f"OMPI_COMM_WORLD_{key}": value for key, value in task.items()} | {"MASTER_ADDR": "127.0.0.1"}
+
+    machine(*MACHINES[name], name)
+    words = "train", zoo.config("llama"), "model.num_layers=4", "trainer.max_steps=1", "trainer.devices=2"
+    words += (f"distributed_strategy.pipeline_model_parallel_size={4 if layout == 'pp' else 1}",)
+    words += "exp_manager.explicit_log_dir=run", "data.global_batch_size=4"
+    port = str(free_port())
+    for process in [start_on_fake_vendor(*words, MASTER_PORT=port, **variables(host)) for host in "01"]:
+        output_of(process)
+    assert summary("run")["layout"][layout] == 4
 
 
 @pytest.mark.slow

@@ -2,15 +2,20 @@
 
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from helpers.machines import TRN1, TRN2, pci
+from helpers.processes import ROOT
 
 from loomtrain import UserError, devices, load_config
+from loomtrain.config.layout import Layout
 from loomtrain.config.registry import resolve_accelerator
-from loomtrain.devices import trainium
+from loomtrain.devices import hpu, trainium
 from loomtrain.devices.cuda import Cuda
+from loomtrain.devices.tpu import Tpu
 from loomtrain.devices.xla import Xla
+from loomtrain.launch.environment import NodeEnv, detect_launcher
 
 
 @pytest.mark.parametrize(
@@ -52,6 +57,37 @@ def test_trainiums_ranks_and_nxdts_keys(zoo, machine):
     os.environ["NEURON_EXTRACT_GRAPHS_ONLY"] = "1"  # training would save numbers that mean nothing
     with pytest.raises(UserError, match="Use COMPILE=1"):
         Xla(config).environment()
+
+
+def test_gaudis_import_leaves_the_process_that_starts_the_ranks_without_a_card(zoo, machine, monkeypatch):
+    machine({}, {})
+    monkeypatch.syspath_prepend(ROOT / "tests/helpers/fake_vendors")
+    from as_hpu import take_a_card
+
+    monkeypatch.setattr(hpu, "hpu", SimpleNamespace(is_available=lambda: take_a_card() or 1, device_count=lambda: 8))
+    task = {"RANK": "1", "SIZE": "2", "LOCAL_RANK": "0", "LOCAL_SIZE": "1"}
+    os.environ.update({f"OMPI_COMM_WORLD_{name}": value for name, value in task.items()}, MASTER_ADDR="head")
+    device, before = hpu.Hpu(load_config(zoo.config("llama"))), dict(os.environ)
+    assert device.count() == 8 and os.environ == before and isinstance(detect_launcher(), NodeEnv)
+    os.environ["HLS_MODULE_ID"] = "3"
+    with pytest.raises(UserError, match="all 8 ranks would take that one card"):
+        device.prepare_node(Layout(dp=16), 8, False)
+
+
+@pytest.mark.parametrize(
+    ("variables", "layout", "message"),
+    [
+        ({"TPU_WORKER_HOSTNAMES": "a,b"}, Layout(dp=4), "names 2 hosts, and this job has 1"),
+        ({"TPU_WORKER_HOSTNAMES": "a,b"}, Layout(dp=8), "TORCH_TPU_TOPOLOGY is not set"),
+        ({"TORCH_TPU_TOPOLOGY": "2,4,1"}, Layout(dp=8), "names 0 hosts, and this job has 2"),
+        ({}, Layout(dp=4, pp=3), "Use an even number"),
+    ],
+)
+def test_what_would_hang_a_tpu_slice_is_refused(zoo, machine, variables, layout, message):
+    machine({}, {})
+    os.environ.update(variables)
+    with pytest.raises(UserError, match=message):
+        Tpu(load_config(zoo.config("llama"))).prepare_node(layout, 4, False)
 
 
 def test_fused_adam_needs_cuda_and_nvidias_apex(zoo, machine):

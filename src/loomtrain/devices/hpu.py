@@ -1,7 +1,9 @@
 """Gaudi, in eager mode. Written from Intel's documents; it has not been run on one."""
 
+import os
 from importlib import import_module
 
+from loomtrain.config.layout import Layout
 from loomtrain.devices.vendor import Vendor, unless_exported
 from loomtrain.errors import UserError
 from loomtrain.hardware import detect
@@ -12,6 +14,7 @@ hpu = LazyModule("habana_frameworks.torch.hpu")
 
 _PCI_VENDOR = "0x1da3"
 _CACHE_MB = 65536
+_SET_BY_THE_IMPORT = "HLS_MODULE_ID", "ID", "RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"
 
 
 class Hpu(Vendor):
@@ -35,12 +38,25 @@ class Hpu(Vendor):
         }
 
     def count(self) -> int:
-        if not hpu.is_available():
+        before = dict(os.environ)
+        available = hpu.is_available()
+        if "LOCAL_RANK" not in before:
+            # Under mpirun the import takes this process for a rank, and binds it to a card. Ranks would inherit that.
+            for name in set(_SET_BY_THE_IMPORT) - before.keys():
+                os.environ.pop(name, None)
+        if not available:
             raise UserError("No Gaudi card can be used. Check hl-smi, or set trainer.accelerator=cpu.")
         return hpu.device_count()
 
     def memory(self, local_ranks: int) -> int:
         return GAUDIS.get(hpu.get_device_name().lower(), GAUDIS["gaudi2"])[0]
+
+    def prepare_node(self, layout: Layout, local_ranks: int, is_rank: bool) -> None:
+        if not is_rank and local_ranks > 1 and "HLS_MODULE_ID" in os.environ:
+            raise UserError(
+                f"HLS_MODULE_ID is set, so all {local_ranks} ranks would take that one card. Unset it, and choose "
+                "the cards with HABANA_VISIBLE_MODULES."
+            )
 
     def init_method(self, default: str) -> str:
         import_module("habana_frameworks.torch.distributed.hccl")  # registers the back end

@@ -20,6 +20,19 @@ def _tpu() -> Any:
     return torch.tpu  # type: ignore[attr-defined]
 
 
+def _require_whole_slice(nodes: int) -> None:
+    """TorchTPU works out the topology of one host only, and would use that for the slice without a word."""
+    hosts = len([host for host in os.environ.get("TPU_WORKER_HOSTNAMES", "").split(",") if host])
+    if hosts != nodes or "TORCH_TPU_TOPOLOGY" not in os.environ:
+        cause = f"TPU_WORKER_HOSTNAMES names {hosts} hosts, and this job has {nodes}"
+        raise UserError(
+            f"{cause if hosts != nodes else 'TORCH_TPU_TOPOLOGY is not set'}. On each host of a slice, export "
+            "TPU_WORKER_HOSTNAMES (all of them, with commas), TPU_WORKER_ID (this one's place there, from 0) and "
+            "TORCH_TPU_TOPOLOGY (of the whole slice, such as 4,4,1), and start ./train.sh."
+        )
+    os.environ.setdefault("JOB_COMPLETION_INDEX", os.environ["NODE_RANK"])  # some releases read only this one
+
+
 class Tpu(Vendor):
     name = compile_backend = "tpu"
     backend = "tpu_dist"
@@ -47,9 +60,16 @@ class Tpu(Vendor):
         return TPUS[detect.tpu_chips()[0]][0]
 
     def prepare_node(self, layout: Layout, local_ranks: int, is_rank: bool) -> None:
+        if layout.pp > 1 and layout.pp % 2:
+            raise UserError(
+                f"distributed_strategy.pipeline_model_parallel_size={layout.pp} cannot be used on TPUs, where all "
+                "stages must pair up at once. Use an even number."
+            )
         if not is_rank:
+            nodes = layout.world_size // local_ranks
+            if nodes > 1 or "," in os.environ.get("TPU_WORKER_HOSTNAMES", ""):
+                _require_whole_slice(nodes)
             try:
-                nodes = layout.world_size // local_ranks
                 _tpu().distributed.set_tpu_launch_env(nnodes=nodes, nproc_per_node=local_ranks)
             except (ValueError, RuntimeError) as error:
                 raise UserError(f"TorchTPU cannot start {local_ranks} ranks on a host: {error}") from error

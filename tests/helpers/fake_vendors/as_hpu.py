@@ -1,12 +1,31 @@
 """Gaudi's bridge."""
 
+import os
+
 from plug_in import AT_IMPORT, module, noting, register
+
+FROM_MPI = {"RANK": "RANK", "LOCAL_RANK": "LOCAL_RANK", "WORLD_SIZE": "SIZE"}
+
+
+def take_a_card():
+    """Importing any part of the real package does this, in whichever process."""
+    env = os.environ
+    if not FROM_MPI.keys() <= env.keys():
+        if "OMPI_COMM_WORLD_SIZE" in env:
+            env.update({ours: env[f"OMPI_COMM_WORLD_{theirs}"] for ours, theirs in FROM_MPI.items()})
+        env.setdefault("MASTER_ADDR", "localhost")
+        env.setdefault("MASTER_PORT", "12345")
+    if "LOCAL_RANK" in env and env["WORLD_SIZE"] != "1":
+        env.setdefault("HLS_MODULE_ID", env["LOCAL_RANK"])
 
 
 def load():
+    take_a_card()
+
     def before_group():
         assert AT_IMPORT["PT_HPU_LAZY_MODE"] == "0", "hpu_backend needs eager mode"
         assert {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= AT_IMPORT.keys()
+        assert os.environ.get("HLS_MODULE_ID", "0") == os.environ["LOCAL_RANK"], "another rank has that card"
 
     register("hpu", "hccl", "hpu_backend", before_group)
     module("habana_frameworks.torch.distributed.hccl")
