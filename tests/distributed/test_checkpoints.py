@@ -15,22 +15,24 @@ from helpers.faults import callbacks, fault
 from helpers.long_run import EVERY, KEEP, assert_as_unbroken, saved, tensors, unbroken, words
 from helpers.one_device import run_of
 from helpers.oracle import assert_identical, assert_rounding
-from helpers.processes import command, metrics, summary
+from helpers.processes import command, metrics, on_ranks, summary
 from helpers.zoo import load, write_rows
 from safetensors.torch import load_file
 
+from loomtrain.checkpoint import tensors as tensors_module
 from loomtrain.checkpoint.hf.export import export
 from loomtrain.checkpoint.manager import CheckpointManager, open_checkpoint
-from loomtrain.checkpoint.manifest import find_corruption
-from loomtrain.collectives.group import Group
+from loomtrain.checkpoint.state import Checkpoint
+from loomtrain.checkpoint.tensors import TensorReader, save_tensors
+from loomtrain.collectives.group import ALONE
 from loomtrain.config.registry import validation_metrics
 from loomtrain.config.schema import Checkpointing
 from loomtrain.engine import resume
 from loomtrain.errors import INTERRUPTED
+from loomtrain.parallel.sharding import TensorChunk
 from loomtrain.utils import storage
 from loomtrain.utils.storage import Folder
 
-ALONE = Group([0], 0)
 FROM = "exp_manager.resume_from_checkpoint"
 FORMAT_1 = Path(__file__).parents[1] / "fixtures/format-1"
 
@@ -131,9 +133,9 @@ def test_another_run_in_the_same_directory_is_refused(zoo, tmp_path):
     assert [line["global_step"] for line in metrics("run")] == [1, 2, 3, 4, 5]
 
 
-def _flip(path):
+def _flip(path, share=0.01):
     content = bytearray(path.read_bytes())
-    content[len(content) // 2] ^= 1
+    content[int(len(content) * share)] ^= 1
     path.write_bytes(content)
 
 
@@ -144,6 +146,17 @@ def _flip(path):
         ("rank-0.bin", lambda path: path.write_bytes(path.read_bytes()[:-4]), "rank-0.bin has"),
         ("rank-1.bin", _flip, "rank-1.bin was altered"),
         ("state.json", _flip, "state.json was altered"),
+        ("rank-1.json", _flip, "rank-1.json was altered"),
+        (
+            "rank-1.json",
+            lambda path: shutil.copy(path.parent.with_name("step-4") / path.name, path),
+            "another checkpoint",
+        ),
+        (
+            "manifest.json",
+            lambda path: path.write_text(path.read_text().replace('"format": 2', '"format": 3')),
+            "was altered",
+        ),
         ("manifest.json", Path.unlink, "manifest.json is missing"),
     ],
 )
@@ -176,12 +189,12 @@ def test_a_passing_io_error_is_retried_and_a_lasting_one_is_not_taken_for_damage
     folder = Folder(str(unbroken(zoo) / "checkpoints/step-2"))
     monkeypatch.setattr(storage, "_WAITS", (0, 0, 0))
     monkeypatch.setattr(system, "_open", flaky)
-    assert find_corruption(folder, ALONE) is None and failures == [0]
+    assert Checkpoint.checked(folder, ALONE).state["step"] == 2 and failures == [0]
     failures[0] = 3
     assert Folder(str(Path.cwd())).write("file", lambda: [b"abc"])["bytes"] == 3 and failures == [0]
     failures[0] = 100
     with pytest.raises(OSError, match="Input/output"):
-        find_corruption(folder, ALONE)
+        Checkpoint.checked(folder, ALONE)
 
 
 @pytest.mark.parametrize(
@@ -277,3 +290,66 @@ def test_torchs_other_optimizers_train_and_resume_under_zero_1(zoo, name):
         model, [rows[:12], rows[12:24]], lambda groups: getattr(torch.optim, name)(groups, lr=1e-3, **eps), 1.0
     )
     oracle.assert_rounding(load("llama", "run/model").state_dict(), model.state_dict())
+
+
+def test_corrupt_optimizer_state_is_found_while_resuming_and_does_not_hinder_an_export(zoo):
+    shutil.copytree(unbroken(zoo), "run", ignore=shutil.ignore_patterns("step-8", "model", "summary.json"))
+    _flip(Path("run/checkpoints/step-6/rank-1.bin"), share=0.999)
+    command("export", "run/checkpoints/step-6", "out")
+    output = command(*words(zoo))
+    assert "rank-1.bin was altered" in output and output.count("Resuming") == output.count("Resuming after step 4") == 1
+    assert_as_unbroken(zoo)
+
+
+def bytes_read_to_resume(run, stop):
+    sizes, read, checksum = {}, Folder.read, Folder.checksum
+
+    def count(name, size):
+        sizes[name] = sizes.get(name, 0) + size
+
+    Folder.read = lambda folder, name, *span: (count(name, len(content := read(folder, name, *span))), content)[1]
+    Folder.checksum = lambda folder, name: (count(name, folder.size(name)), checksum(folder, name))[1]
+    resume.load(run, open_checkpoint(run.config.exp_manager.resume_from_checkpoint, run.mesh.cpu), own=True)
+    return run.mesh.cpu.all_gather_object({name: size for name, size in sizes.items() if name.startswith("rank-")})
+
+
+def test_a_resume_reads_each_ranks_own_bytes_once(zoo):
+    layout = "parallel=dp2_tp2_pp2", "precision=mixed_precision"
+    command(*llama(zoo, "run", *layout, "trainer.max_steps=1"))
+    folder = Path("run/checkpoints/step-1")
+    by_rank = on_ranks(llama(zoo, "b", *layout, f"{FROM}={folder}")[1:], bytes_read_to_resume)
+    # Rank 0 holds no replica of another rank's tensors.
+    assert by_rank[0] == {path.name: path.stat().st_size for path in folder.glob("rank-0.*")}
+    assert all(size <= (folder / name).stat().st_size for read in by_rank for name, size in read.items())
+
+
+def test_tensors_come_back_from_any_sharding_in_small_chunks(monkeypatch):
+    monkeypatch.setattr(tensors_module, "_MOST_IN_A_CHUNK", 10)
+    chance, whole = random.Random(0), torch.randn(23, 7)
+    halves = [(slice(0, 23), slice(0, 3)), (slice(0, 23), slice(3, 7))]
+    save_tensors([TensorChunk("x", (23, 7), half, whole[half]) for half in halves], Folder(str(Path.cwd())), ALONE)
+    reader = TensorReader(Folder(str(Path.cwd())))
+    for _ in range(100):
+        part = tuple(slice(*sorted(chance.sample(range(size + 1), 2))) for size in whole.shape)
+        reader.read(chunk := TensorChunk("x", (23, 7), part, torch.empty_like(whole[part])))
+        assert torch.equal(chunk.tensor, whole[part])
+
+
+def test_a_lora_checkpoint_is_small_and_says_when_its_base_is_gone_or_changed(zoo):
+    shutil.copytree(zoo.folder("llama_tied"), "base")
+    lora = llama(zoo, "run", "model.pretrained=./base", "model_alignment_strategy.peft.lora_rank=1", "parallel=tp2")
+    command(*lora, "trainer.max_steps=2")
+    weights = Path("base/model.safetensors")
+    assert sum(path.stat().st_size for path in Path("run/checkpoints").rglob("*.bin")) < weights.stat().st_size / 10
+    command("export", "run", "out")
+    assert_identical(load_file("out/model.safetensors"), load_file("run/model/model.safetensors"))
+
+    shutil.move("base", "moved")
+    assert "base, which is gone" in command("export", "run", "gone", status=2) and not Path("gone").exists()
+    elsewhere = "model.pretrained=./moved", f"{FROM}=run", "exp_manager.explicit_log_dir=b"
+    assert "Resuming after step 2" in command(*lora, *elsewhere)  # as the message advises
+    shutil.copytree("moved", "base")
+    _flip(weights, share=0.9)
+    for words_ in (lora, ("export", "run", "changed")):
+        assert "base, which has changed" in command(*words_, status=2)
+    command("export", "b", "from-the-copy")

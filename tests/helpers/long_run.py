@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from helpers.oracle import assert_identical
 from helpers.processes import command, metrics, summary
-from loomtrain.checkpoint.tensors import TensorReader
+from loomtrain.checkpoint.state import Checkpoint
 from loomtrain.utils.storage import Folder
 
 EVERY = "exp_manager.checkpoint_callback_params.every_n_train_steps"
@@ -32,8 +32,10 @@ def unbroken(zoo, *more):
 
 
 def tensors(checkpoint):
-    reader = TensorReader(Folder(str(Path(checkpoint).absolute())))
-    return {name: reader.full_tensor(name) for name in reader.index}
+    """With the frozen weights that a LoRA checkpoint leaves to its base."""
+    checkpoint = Checkpoint(Folder(str(Path(checkpoint).absolute())))
+    stored = {name: checkpoint.tensors.full_tensor(name) for name in checkpoint.tensors.index}
+    return {f"weights/{name}": checkpoint.weight(name) for name in checkpoint.weight_names()} | stored
 
 
 def saved(folder="run"):

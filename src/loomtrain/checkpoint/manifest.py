@@ -1,45 +1,75 @@
-"""The file that makes a checkpoint complete, with the checksums of all its other files."""
+"""The file that makes a checkpoint complete, and the checks that a checkpoint is still what was written."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 from loomtrain.collectives.group import Group
 from loomtrain.errors import UserError
+from loomtrain.utils.files import digest
 from loomtrain.utils.storage import Checksum, Folder
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 
 
-def write_manifest(folder: Folder, checksums: dict[str, Checksum]) -> None:
-    folder.write(MANIFEST, lambda: [json.dumps({"format": FORMAT, "files": checksums}, indent=1).encode()])
+class CorruptCheckpoint(UserError):
+    folder: Folder
+    problem: str
+
+    @classmethod
+    def of(cls, folder: Folder, problem: str) -> "CorruptCheckpoint":
+        error = cls(f"{folder} is corrupt or is not a checkpoint: {problem}. Name another one.")
+        error.folder, error.problem = folder, problem
+        return error
 
 
-def find_corruption(folder: Folder, group: Group, only: str | None = None) -> str | None:
-    """What is wrong with a checkpoint's files, or with `only` one. The ranks share the work. I/O errors are raised."""
-    return next(filter(None, group.all_gather_object(_check_files(folder, group, only))), None)
+def write_checked(folder: Folder, name: str, content: dict[str, Any]) -> None:
+    """JSON that holds its own checksum."""
+    folder.write(name, lambda: [json.dumps(content | {"checksum": digest(content)}).encode()])
 
 
-def _check_files(folder: Folder, group: Group, only: str | None) -> str | None:
-    name = MANIFEST
+def read_checked(folder: Folder, name: str, required: Callable[[dict[str, Any]], bool] = bool) -> dict[str, Any]:
+    """`required` tells from the content whether it must have a checksum."""
     try:
-        manifest: Any = json.loads(folder.read(MANIFEST))
+        content = json.loads(folder.read(name))
+        checksum = content.pop("checksum", None)
+        if checksum == digest(content) or not (checksum or required(content)):
+            return content
+    except (FileNotFoundError, NotADirectoryError):
+        raise CorruptCheckpoint.of(folder, f"{name} is missing") from None
+    except (ValueError, KeyError, TypeError, AttributeError):
+        pass
+    raise CorruptCheckpoint.of(folder, f"{name} was altered")
+
+
+def check_size(folder: Folder, name: str, expected: int) -> None:
+    try:
+        size = folder.size(name)
+    except FileNotFoundError:
+        raise CorruptCheckpoint.of(folder, f"{name} is missing") from None
+    if size != expected:
+        raise CorruptCheckpoint.of(folder, f"{name} has {size:,} of its {expected:,} bytes")
+
+
+def write_manifest(folder: Folder, checksums: dict[str, Checksum]) -> None:
+    write_checked(folder, MANIFEST, {"format": FORMAT, "files": checksums})
+
+
+def check_manifest(folder: Folder, group: Group, with_tensors: bool) -> None:
+    """This rank's share of the files that it lists. Only format 1 lists the tensors' files."""
+    # Format 1 has no checksum, so without one any other number beside its list of files is a flipped bit.
+    manifest = read_checked(folder, MANIFEST, required=lambda content: content["format"] != 1 and "files" in content)
+    try:
         if manifest["format"] > FORMAT:
             raise UserError(
                 f"{folder} has format {manifest['format']}, which a later version wrote. Upgrade loomtrain."
             )
-        if not {"state.json", "tensors.json"} <= manifest["files"].keys():
-            raise KeyError
-        for name, recorded in sorted(manifest["files"].items())[group.rank :: group.size]:
-            if only not in (None, name):
-                continue
-            found = folder.checksum(name)
-            if found["bytes"] != recorded["bytes"]:
-                return f"{name} has {found['bytes']:,} of its {recorded['bytes']:,} bytes"
-            if found != recorded:
-                return f"{name} was altered"
-    except (FileNotFoundError, NotADirectoryError):
-        return f"{name} is missing"
-    except (ValueError, KeyError, TypeError, AttributeError):
-        return f"{MANIFEST} was altered"
-    return None
+        files = {name: (each["bytes"], each["xxh3_128"]) for name, each in manifest["files"].items()}
+        files["state.json"], files["tensors.json"]
+    except (KeyError, TypeError, AttributeError):
+        raise CorruptCheckpoint.of(folder, f"{MANIFEST} was altered") from None
+    for name, (size, checksum) in sorted(files.items())[group.rank :: group.size]:
+        check_size(folder, name, size)
+        if (with_tensors or not name.startswith("rank-")) and folder.checksum(name)["xxh3_128"] != checksum:
+            raise CorruptCheckpoint.of(folder, f"{name} was altered")

@@ -1,6 +1,7 @@
 """What a checkpoint holds, from a rank's buckets and optimizer and back. docs/checkpoints.md has the format."""
 
 import json
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import PurePosixPath
@@ -8,13 +9,17 @@ from typing import Any
 
 import torch
 
-from loomtrain.checkpoint.manifest import MANIFEST, write_manifest
+from loomtrain import models
+from loomtrain.checkpoint.base_model import open_base
+from loomtrain.checkpoint.hf.load import Pretrained
+from loomtrain.checkpoint.manifest import MANIFEST, check_manifest, write_manifest
 from loomtrain.checkpoint.tensors import TensorReader, save_tensors
 from loomtrain.collectives.group import Group
 from loomtrain.errors import UserError
+from loomtrain.families.architecture import Architecture
 from loomtrain.families.family import Head
-from loomtrain.parallel.data_parallel import Buckets
-from loomtrain.parallel.sharding import TensorChunk
+from loomtrain.parallel.data_parallel import Bucket, Buckets
+from loomtrain.parallel.sharding import Placement, TensorChunk, full_slices
 from loomtrain.utils.storage import Folder
 
 STATE = "state.json"
@@ -25,6 +30,7 @@ _MODEL_FILE = "tokenizer."  # before the name of each file that an export copies
 @dataclass(frozen=True)
 class Snapshot:
     chunks: list[TensorChunk]  # of this rank
+    placements: list[Placement]
     state: dict[str, Any]
     files: dict[str, bytes]
 
@@ -38,11 +44,14 @@ class Snapshot:
         return replace(self, chunks=copies)
 
     def write(self, folder: Folder, group: Group) -> None:
-        checksums = save_tensors(self.chunks, folder, group)
-        if group.rank == 0:
+        checksums = save_tensors(self.chunks, folder, group, self.placements)
+
+        def complete() -> None:
             for name, content in (self.files | {STATE: json.dumps(self.state, indent=1).encode()}).items():
-                checksums[name] = folder.write(name, lambda content=content: [content])  # type: ignore[misc]
+                checksums[name] = folder.write(name, partial(list, [content]))
             write_manifest(folder, checksums)
+
+        group.broadcast_object(complete)
 
 
 def stored_name(model_file: str) -> str:
@@ -50,8 +59,8 @@ def stored_name(model_file: str) -> str:
     return _MODEL_FILE + model_file.replace("/", "%2F")
 
 
-def with_prefix(prefix: str, chunks: Any) -> list[TensorChunk]:
-    return [replace(chunk, name=prefix + chunk.name) for chunk in chunks]
+def with_prefix(prefix: str, named: Iterable[Any]) -> list[Any]:
+    return [replace(each, name=prefix + each.name) for each in named]
 
 
 def weight_chunks(buckets: Buckets) -> list[TensorChunk]:
@@ -59,24 +68,54 @@ def weight_chunks(buckets: Buckets) -> list[TensorChunk]:
     return [chunk for bucket in buckets.all for chunk in with_prefix(WEIGHTS, bucket.chunks(bucket.master))]
 
 
-def optimizer_state(buckets: Buckets, optimizer: torch.optim.Optimizer) -> tuple[list[TensorChunk], dict[str, float]]:
-    """Its state tensors, and its step counters, which are the same for every bucket."""
-    chunks, counters = [], {}
-    for bucket in buckets.trainable:
-        for kind, value in optimizer.state.get(bucket.master, {}).items():
+def tensors_to_save(
+    buckets: Buckets, optimizer: torch.optim.Optimizer | None, frozen_elsewhere: Container[str]
+) -> tuple[list[TensorChunk], list[Placement], dict[str, float]]:
+    """This rank's chunks and placements, and the optimizer's step counters, which are the same for every bucket."""
+    chunks, placements, counters = [], [], {}
+    for bucket in buckets.all:
+        omitted = () if bucket.trainable else frozen_elsewhere
+        if all(shard.name in omitted for shard in bucket.shards):
+            continue
+        state = optimizer.state.get(bucket.master, {}) if optimizer and bucket.trainable else {}
+        for kind, value in ({WEIGHTS[:-1]: bucket.master} | state).items():
             if value is not None and value.ndim:
-                chunks += with_prefix(f"{kind}/", bucket.chunks(value))
-            elif value is not None:
+                chunks += with_prefix(f"{kind}/", (each for each in bucket.chunks(value) if each.name not in omitted))
+                placements += with_prefix(
+                    f"{kind}/", (each for each in bucket.placements() if each.name not in omitted)
+                )
+            elif value is not None and kind not in counters:
                 counters[kind] = value.cpu().item()
-    return chunks, counters
+    return chunks, placements, counters
 
 
 class Checkpoint:
-    """One that was written earlier, in any layout."""
+    """One that was written earlier, in any layout. Reading a tensor may raise CorruptCheckpoint."""
 
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
         self.state: dict[str, Any] = json.loads(folder.read(STATE))
+        self.base_elsewhere: str | None = None  # another place to look for the base model
+
+    @classmethod
+    def checked(cls, folder: Folder, group: Group, deep: bool = True) -> "Checkpoint":
+        """The ranks share the checks. Without `deep`, the tensors of format 1 must not be read afterwards."""
+        group.all_succeed(lambda: check_manifest(folder, group, deep))
+        checkpoint = cls(folder)
+        group.all_succeed(lambda: checkpoint.tensors.check_sizes(group))
+        return checkpoint
+
+    @cached_property
+    def architecture(self) -> Architecture:
+        return Architecture(self.state["model"]["config"])
+
+    @cached_property
+    def base(self) -> Pretrained | None:
+        """The pretrained model, if the frozen weights are to be read from there."""
+        record = self.state["model"].get("base")
+        if not record or not record["holds_frozen_weights"]:
+            return None
+        return open_base(self.folder, record, models.create(self.architecture, self.head), self.base_elsewhere)
 
     @cached_property
     def tensors(self) -> TensorReader:
@@ -97,30 +136,49 @@ class Checkpoint:
 
     def weight(self, name: str) -> torch.Tensor:
         """A full parameter, in fp32, by its first name."""
-        return self.tensors.full_tensor(WEIGHTS + name)
+        if WEIGHTS + name in self.tensors.index:
+            return self.tensors.full_tensor(WEIGHTS + name)
+        shape = self._shape(name) or ()
+        # Frozen weights were trained with in the run's precision.
+        tensor = torch.empty(shape, dtype=getattr(torch, self.state["model"]["dtype"]))
+        self.read_weights(TensorChunk(name, shape, full_slices(shape), tensor))
+        return tensor.float()
+
+    def weight_names(self) -> list[str]:
+        stored = [name.removeprefix(WEIGHTS) for name in self.tensors.index if name.startswith(WEIGHTS)]
+        return list(dict.fromkeys([*stored, *(self.base.found if self.base else ())]))
 
     def has_weight(self, name: str) -> bool:
-        return WEIGHTS + name in self.tensors.index
+        return self._shape(name) is not None
 
-    def has(self, chunk: TensorChunk) -> bool:
-        return WEIGHTS + chunk.name in self.tensors.index
+    def _shape(self, name: str) -> tuple[int, ...] | None:
+        if WEIGHTS + name in self.tensors.index:
+            return self.tensors.shape(WEIGHTS + name)
+        return self.base.found[name].shape if self.base and name in self.base.found else None
 
     def read_weights(self, chunk: TensorChunk) -> None:
-        shape = self.tensors.shape(WEIGHTS + chunk.name) if self.has(chunk) else None
-        if shape != chunk.shape:
+        if (shape := self._shape(chunk.name)) != chunk.shape:
             raise UserError(
                 f"{self.folder} holds a different model: its {chunk.name} is {list(shape) if shape else 'missing'}, "
                 f"and this one's is {list(chunk.shape)}. Use the model settings of its config.yaml."
             )
-        self.tensors.read(chunk, WEIGHTS)
+        if WEIGHTS + chunk.name in self.tensors.index:
+            self.tensors.read(chunk, WEIGHTS)
+        elif self.base:
+            self.base.read(chunk)
 
     def restore_optimizer(self, buckets: Buckets, optimizer: torch.optim.Optimizer) -> None:
         kinds = sorted({name.partition("/")[0] for name in self.tensors.index} - {WEIGHTS[:-1]})
-        for bucket in buckets.trainable:
-            state = optimizer.state[bucket.master]
-            for kind, value in self.state["optimizer"]["counters"].items():
-                state[kind] = bucket.master.new_tensor(value)
+
+        def read(bucket: Bucket) -> dict[str, torch.Tensor]:
+            state = {
+                kind: bucket.master.new_tensor(value) for kind, value in self.state["optimizer"]["counters"].items()
+            }
             for kind in kinds:
                 state[kind] = torch.zeros_like(bucket.master)
                 bucket.load(state[kind], partial(self.tensors.read, prefix=f"{kind}/"))
-            bucket.mesh.device.mark_step()
+            return state
+
+        states = buckets.mesh.cpu.all_succeed(lambda: list(map(read, buckets.trainable)))
+        for bucket, state in zip(buckets.trainable, states, strict=True):
+            optimizer.state[bucket.master].update(state)

@@ -1,64 +1,76 @@
-"""Sharded tensors as one file of raw fp32 bytes for each rank, and a JSON index of the chunks in them.
+"""Sharded tensors on disk. docs/checkpoints.md has the format.
 
-torch.distributed.checkpoint would pickle its metadata, and has no checksums.
+Each rank writes its chunks as raw fp32, with an index of its own. One more index says which ranks to ask for which part
+of a tensor, as arithmetic, so that no file and no message grows with the number of data-parallel ranks.
 """
 
 import json
 import math
-from collections.abc import Callable, Iterator
+import secrets
+from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 
+from loomtrain.checkpoint.manifest import CorruptCheckpoint, check_size, read_checked, write_checked
 from loomtrain.collectives.group import Group
-from loomtrain.parallel.sharding import Slices, TensorChunk, full_slices, shape_of_slices
+from loomtrain.parallel.sharding import Placement, Slices, TensorChunk, full_slices, shape_of_slices
 from loomtrain.utils.storage import Checksum, Folder
 
 INDEX = "tensors.json"
-_READ_AT_ONCE = 1 << 22  # elements
+_MOST_IN_A_CHUNK = 1 << 22  # elements; a stored chunk is read and verified whole
 
 
-def save_tensors(chunks: list[TensorChunk], folder: Folder, group: Group) -> dict[str, Checksum]:
-    """Every rank writes its chunks, and gets the checksums of all files. One rank's error is raised on all."""
-    written = group.gather_object(_result_or_error(_write_chunks, chunks, folder, f"rank-{group.rank}.bin"))
-    result = group.broadcast_object(lambda: _result_or_error(_write_index, written, folder))
-    if isinstance(result, Exception):
-        raise result
-    return result
+def save_tensors(
+    chunks: list[TensorChunk], folder: Folder, group: Group, placements: list[Placement] | None = None
+) -> dict[str, Checksum]:
+    """Every rank writes its chunks, and gets the index's checksum. One rank's error is raised on all."""
+    if placements is None:
+        placements = [Placement(c.name, c.shape, c.slices, 0, c.tensor.numel(), group.rank, 1) for c in chunks]
+    save_id = group.broadcast_object(lambda: secrets.token_hex(8))  # so that files of two saves cannot be mixed
+    group.all_succeed(lambda: _write_rank(chunks, folder, group.rank, save_id))
+    everyones = group.gather_object(placements or None)
+    return group.broadcast_object(lambda: _write_index(everyones, folder, save_id))
 
 
-def _result_or_error(function: Callable[..., Any], *arguments: Any) -> Any:
-    try:
-        return function(*arguments)
-    except Exception as error:  # if it were raised here, the other ranks would wait for this one
-        return error
+def _write_rank(chunks: list[TensorChunk], folder: Folder, rank: int, save_id: str) -> None:
+    index: dict[str, list[dict[str, Any]]] = {}
+
+    def contents() -> Iterator[memoryview]:
+        index.clear()  # a write may be tried again
+        at = 0
+        for chunk in chunks:
+            first, *others = (side.start for side in chunk.slices)
+            for rows in chunk.tensor.split(_rows_in_a_chunk(chunk.tensor.shape)):
+                content = raw_bytes(rows.float())
+                stored = {"offsets": [first, *others], "sizes": rows.shape, "at": at}
+                index.setdefault(chunk.name, []).append(stored | {"xxh3_64": xxhash.xxh3_64_hexdigest(content)})
+                first, at = first + len(rows), at + len(content)
+                yield content
+
+    size = folder.write(f"rank-{rank}.bin", contents)["bytes"] if chunks else 0
+    write_checked(folder, f"rank-{rank}.json", {"id": save_id, "bytes": size, "chunks": index})
 
 
-def _write_chunks(chunks: list[TensorChunk], folder: Folder, file: str) -> tuple[dict[str, Checksum], list[Any]]:
-    entries, at = [], 0
-    for chunk in chunks:
-        entry = {"offsets": [side.start for side in chunk.slices], "sizes": shape_of_slices(chunk.slices)}
-        entries.append((chunk.name, chunk.shape, entry | {"file": file, "at": at}))
-        at += 4 * chunk.tensor.numel()
-    if not chunks:
-        return {}, []
-    return {file: folder.write(file, lambda: (raw_bytes(chunk.tensor.float()) for chunk in chunks))}, entries
-
-
-def _write_index(written: list[Any], folder: Folder) -> dict[str, Checksum]:
-    index: dict[str, Any] = {}
-    checksums: dict[str, Checksum] = {}
-    for of_rank in written:
-        if isinstance(of_rank, Exception):
-            raise of_rank
-        checksums |= of_rank[0]
-        for name, shape, entry in of_rank[1]:
-            index.setdefault(name, {"shape": shape, "chunks": []})["chunks"].append(entry)
-    for name, tensor in index.items():
-        saved = sum(math.prod(entry["sizes"]) for entry in tensor["chunks"])
+def _write_index(everyones: list[Any], folder: Folder, save_id: str) -> dict[str, Checksum]:
+    tensors: dict[str, Any] = {}
+    for each in (placement for of_rank in everyones if of_rank for placement in of_rank):
+        shard = {"offsets": [side.start for side in each.slices], "sizes": shape_of_slices(each.slices)}
+        shard |= {"start": each.start, "partition": each.partition, "rank": each.rank, "stride": each.stride}
+        tensors.setdefault(each.name, {"shape": each.shape, "shards": []})["shards"].append(shard)
+    for name, tensor in tensors.items():
+        saved = sum(math.prod(shard["sizes"]) for shard in tensor["shards"])
         assert saved == math.prod(tensor["shape"]), f"{name} is incomplete"
-    return checksums | {INDEX: folder.write(INDEX, lambda: [json.dumps(index).encode()])}
+    index = {"id": save_id, "ranks": len(everyones), "tensors": tensors}
+    return {INDEX: folder.write(INDEX, lambda: [json.dumps(index).encode()])}
+
+
+def _rows_in_a_chunk(sizes: Any) -> int:
+    return max(1, _MOST_IN_A_CHUNK // math.prod(sizes[1:]))
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
@@ -66,10 +78,20 @@ def raw_bytes(tensor: Tensor) -> memoryview:
 
 
 class TensorReader:
-    """Reads any part of any saved tensor, whatever layout wrote it. It needs no other rank."""
+    """Reads and verifies any part of any saved tensor, whatever layout wrote it. It needs no other rank."""
 
     def __init__(self, folder: Folder) -> None:
-        self.folder, self.index = folder, json.loads(folder.read(INDEX))
+        self.folder, content = folder, json.loads(folder.read(INDEX))
+        self.index: dict[str, Any] = content.get("tensors", content)  # format 1 has the tensors alone
+        self.save_id, self.ranks = content.get("id"), content.get("ranks", 0)
+        self._rank_index = lru_cache(1024)(self._read_rank_index)
+        self._bytes = lru_cache(1)(self._read_bytes)  # neighbouring chunks may both begin in one stored chunk
+
+    def check_sizes(self, group: Group) -> None:
+        """Of this rank's share of the files."""
+        for rank in range(group.rank, self.ranks, group.size):
+            if size := self._rank_index(rank)["bytes"]:
+                check_size(self.folder, f"rank-{rank}.bin", size)
 
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self.index[name]["shape"])
@@ -81,24 +103,59 @@ class TensorReader:
         return chunk.tensor
 
     def read(self, chunk: TensorChunk, prefix: str = "") -> None:
-        for stored in self.index[prefix + chunk.name]["chunks"]:
-            overlap = [
-                range(max(side.start, offset), min(side.stop, offset + size))
-                for side, offset, size in zip(chunk.slices, stored["offsets"], stored["sizes"], strict=True)
-            ]
-            if all(overlap):
-                target = chunk.tensor[_relative(overlap, [side.start for side in chunk.slices])]
-                rows, *columns = _relative(overlap, stored["offsets"])
-                for row, values in self._rows(stored, rows):
-                    target[row - rows.start : row - rows.start + len(values)] = values[:, *columns]
+        filled = 0
+        for stored in self._stored_chunks(prefix + chunk.name, chunk.slices):
+            if overlap := _overlap(chunk.slices, stored):
+                content = self._bytes(stored["file"], stored["at"], math.prod(stored["sizes"]), stored.get("xxh3_64"))
+                values = content.view(stored["sizes"])[_relative(overlap, stored["offsets"])]
+                chunk.tensor[_relative(overlap, [side.start for side in chunk.slices])] = values
+                filled += values.numel()
+        assert filled == chunk.tensor.numel(), f"{self.folder} lacks a part of {prefix}{chunk.name}"
 
-    def _rows(self, chunk: dict[str, Any], rows: slice) -> Iterator[tuple[int, Tensor]]:
-        width = math.prod(chunk["sizes"][1:])
-        height = max(1, _READ_AT_ONCE // width)
-        for row in range(rows.start, rows.stop, height):
-            start, stop = (chunk["at"] + 4 * width * edge for edge in (row, min(row + height, rows.stop)))
-            values = torch.frombuffer(bytearray(self.folder.read(chunk["file"], start, stop)), dtype=torch.float32)
-            yield row, values.view(-1, *chunk["sizes"][1:])
+    def _stored_chunks(self, name: str, wanted: Slices) -> Iterator[dict[str, Any]]:
+        """Those that may overlap the wanted part."""
+        yield from (part for stored in self.index[name].get("chunks", ()) for part in _split_format_1(stored))
+        for rank in sorted({rank for shard in self.index[name].get("shards", ()) for rank in _ranks(shard, wanted)}):
+            for stored in self._rank_index(rank)["chunks"].get(name, ()):
+                yield stored | {"file": f"rank-{rank}.bin"}
+
+    def _read_rank_index(self, rank: int) -> dict[str, Any]:
+        index = read_checked(self.folder, f"rank-{rank}.json")
+        if index["id"] != self.save_id:
+            raise CorruptCheckpoint.of(self.folder, f"rank-{rank}.json is from another checkpoint")
+        return index
+
+    def _read_bytes(self, file: str, at: int, elements: int, checksum: str | None) -> Tensor:
+        content = self.folder.read(file, at, at + 4 * elements)
+        if checksum and xxhash.xxh3_64_hexdigest(content) != checksum:
+            raise CorruptCheckpoint.of(self.folder, f"{file} was altered")
+        return torch.frombuffer(bytearray(content), dtype=torch.float32)
+
+
+def _ranks(shard: dict[str, Any], wanted: Slices) -> range:
+    """The ranks that hold a wanted element of the shard: see `Placement`."""
+    if not (overlap := _overlap(wanted, shard)):
+        return range(0)
+    inside = _relative(overlap, shard["offsets"])
+    corners = [side.start for side in inside], [side.stop - 1 for side in inside]
+    first, last = (
+        (shard["start"] + int(np.ravel_multi_index(at, shard["sizes"]))) // shard["partition"] for at in corners
+    )
+    return range(shard["rank"] + first * shard["stride"], shard["rank"] + last * shard["stride"] + 1, shard["stride"])
+
+
+def _split_format_1(stored: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Its chunks may have any size."""
+    (first, *offsets), (rows, *sizes) = stored["offsets"], stored["sizes"]
+    for row in range(0, rows, height := _rows_in_a_chunk(stored["sizes"])):
+        at = stored["at"] + 4 * row * math.prod(sizes)
+        yield stored | {"offsets": [first + row, *offsets], "sizes": [min(height, rows - row), *sizes], "at": at}
+
+
+def _overlap(wanted: Slices, stored: dict[str, Any]) -> list[range] | None:
+    sides = zip(wanted, stored["offsets"], stored["sizes"], strict=True)
+    overlap = [range(max(side.start, offset), min(side.stop, offset + size)) for side, offset, size in sides]
+    return overlap if all(overlap) else None
 
 
 def _relative(ranges: list[range], origin: list[int]) -> Slices:

@@ -44,23 +44,31 @@ class Group:
         return values
 
     def broadcast_object(self, compute: Callable[[], T]) -> T:
-        """Only the first rank calls `compute`."""
-        value: list[Any] = [compute() if self.rank == 0 else None]
-        if self.size > 1:
-            dist.broadcast_object_list(value, self.ranks[0], group=self.handle)
-        return value[0]
+        """Only the first rank calls `compute`. If it meets an error that a user can cause, all ranks raise it."""
+        result, error = self._broadcast(_attempt(compute) if self.rank == 0 else None)
+        if error:
+            raise error
+        return result
 
     def all_succeed(self, action: Callable[[], T]) -> T:
-        """Every rank calls `action`. If one meets an error that a user can cause, all of them raise it."""
-        result: Any = None
-        try:
-            result, error = action(), None
-        except (UserError, RunError, OSError) as raised:
-            error = raised
-        errors = self.gather_object(error)
-        if first := self.broadcast_object(lambda: next(filter(None, errors), None)):
+        """Every rank calls `action`. If one meets an error that a user can cause, all ranks raise it."""
+        result, error = _attempt(action)
+        if first := self._broadcast(next(filter(None, self.gather_object(error)), None)):
             raise error or first
         return result
+
+    def _broadcast(self, value: Any) -> Any:
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values, self.ranks[0], group=self.handle)
+        return values[0]
+
+
+def _attempt(action: Callable[[], Any]) -> tuple[Any, Exception | None]:
+    try:
+        return action(), None
+    except (UserError, RunError, OSError) as error:
+        return None, error
 
 
 ALONE = Group([0], 0)

@@ -4,7 +4,7 @@ A gloo group would connect every rank to every other, which takes two sockets fo
 """
 
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, TypeVar
@@ -34,31 +34,46 @@ class StoreGroup(Group):
         return StoreGroup(ranks, ranks.index(self.ranks[self.rank]), store)
 
     def all_gather_object(self, value: T) -> list[T]:
-        values = self.gather_object(value)
-        return self.broadcast_object(lambda: values)
+        return self._broadcast(self.gather_object(value))
 
     def gather_object(self, value: T) -> list[T]:
-        call = next(self._calls)
+        """A value of None is not sent, so a gather in which few ranks have something to say costs little."""
+        call, values = next(self._calls), [value] + [None] * (self.size - 1)
         if self.rank:
-            self._put(f"{call}/{self.rank}", value)
-            return [value]
-        return [value, *self._get([f"{call}/{rank}" for rank in range(1, self.size)], delete=True)]
+            if value is not None:
+                self._put(f"{call}/{self.handle.add(f'{call}/sent', 1)}", (self.rank, value))
+            self._arrive(call)
+        elif self.size > 1:
+            self._await_others(call)
+            keys = [f"{call}/{number + 1}" for number in range(self.handle.add(f"{call}/sent", 0))]
+            for rank, sent in self._get(keys, delete=True):
+                values[rank] = sent
+            self.handle.delete_key(f"{call}/sent")
+        return values  # type: ignore[return-value]
 
-    def broadcast_object(self, compute: Callable[[], T]) -> T:
+    def _broadcast(self, value: Any) -> Any:
         """The first rank waits until all have the value: it may hold the store, and be about to exit."""
         if self.size == 1:
-            return compute()
+            return value
         call = next(self._calls)
         if self.rank:
             [value] = self._get([f"{call}"], delete=False)
-            if self.handle.add(f"{call}/readers", 1) == self.size - 1:
-                self.handle.set(f"{call}/done", b".")
+            self._arrive(call)
             return value
-        keys = self._put(f"{call}", value := compute())
-        self.handle.wait([f"{call}/done"])
-        for key in (*keys, f"{call}/readers", f"{call}/done"):
+        keys = self._put(f"{call}", value)
+        self._await_others(call)
+        for key in keys:
             self.handle.delete_key(key)
         return value
+
+    def _arrive(self, call: int) -> None:
+        if self.handle.add(f"{call}/arrived", 1) == self.size - 1:
+            self.handle.set(f"{call}/all", b".")
+
+    def _await_others(self, call: int) -> None:
+        self.handle.wait([f"{call}/all"])
+        for name in ("arrived", "all"):
+            self.handle.delete_key(f"{call}/{name}")
 
     def _put(self, key: str, value: Any) -> list[str]:
         """The value of `key` is the number of further parts, and the first part."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import chain
+from typing import Any
 
 import torch
 
@@ -29,6 +30,9 @@ class Run:
     micro_batch_size: int
     sampler: Sampler
     parameters: int  # of the whole model
+    base: dict[str, Any] | None = (
+        None  # the pretrained model that the loaded weights began as: see checkpoint/base_model.py
+    )
 
     def __post_init__(self) -> None:
         step = self.train_step
@@ -75,8 +79,11 @@ class Run:
         else:
             init_weights(chunk, self.config.seed, self.task.architecture)
 
+    def learning_rate(self, step: int) -> float:
+        return learning_rate(self.config.model.optim, step, self.total_steps, self.task.architecture.hidden_size)
+
     def set_learning_rate(self, step: int) -> float:
-        rate = learning_rate(self.config.model.optim, step, self.total_steps, self.task.architecture.hidden_size)
+        rate = self.learning_rate(step)
         for group in self.optimizer.param_groups:
             group["lr"] = rate
         return rate

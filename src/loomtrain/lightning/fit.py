@@ -1,68 +1,67 @@
-"""One rank's training, from claiming the run directory to the exported model."""
+"""One rank's training, from claiming the run directory to the end of the loop."""
 
-from contextlib import nullcontext
+import json
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
-from pytorch_lightning.loggers import TensorBoardLogger
-
-from loomtrain.checkpoint.hf.export import export, export_adapter
+from loomtrain.checkpoint.claim import claimed, require_space
 from loomtrain.checkpoint.manager import CheckpointManager
-from loomtrain.checkpoint.state import STATE, Checkpoint
+from loomtrain.checkpoint.state import Checkpoint
 from loomtrain.engine import resume
+from loomtrain.engine.resume import TrainState
 from loomtrain.engine.run import Run
 from loomtrain.engine.run_dir import RunDirectory
 from loomtrain.errors import UserError
 from loomtrain.lightning.callbacks.checkpoint import CheckpointCallback, restore_callbacks
 from loomtrain.lightning.callbacks.profiler import ProfilerCallback
+from loomtrain.lightning.finish import already_finished, finish
+from loomtrain.lightning.loggers import create_loggers, logging_to, tensorboard_logger
 from loomtrain.lightning.module import Module
 from loomtrain.lightning.private import set_validation
-from loomtrain.lightning.trainer import make_trainer, user_plugins
+from loomtrain.lightning.trainer import make_trainer, user_callbacks
+from loomtrain.optim.optimizers import state_per_weight
 from loomtrain.utils import console
 from loomtrain.utils.signals import PreemptionSignal
-from loomtrain.utils.storage import Folder
 
 
 def fit(run: Run, stop: PreemptionSignal) -> dict[str, Any]:
     """Returns the summary."""
     directory = RunDirectory(run.config)
-    with directory.lock() if run.mesh.rank == 0 else nullcontext():
-        return _fit(run, stop, directory)
+    with ExitStack() as held:
+        run.mesh.cpu.broadcast_object(lambda: held.enter_context(directory.lock()))
+        checkpoints = resume.checkpoint_manager(run, directory)
+        return already_finished(run, directory, checkpoints) or _fit(run, stop, directory, checkpoints, held)
 
 
-def _fit(run: Run, stop: PreemptionSignal, directory: RunDirectory) -> dict[str, Any]:
-    manager, first = run.config.exp_manager, run.mesh.rank == 0
-    callbacks, loggers = user_plugins(run)
-    checkpoints = resume.checkpoint_manager(run, directory)
-    summary = run.mesh.cpu.broadcast_object(directory.summary)
-    if summary and summary["status"] == "finished":  # which can be confirmed without reading the tensors
-        checkpoint, own = resume.find_checkpoint(run, directory, checkpoints.latest(set_aside=False, only=STATE))
-        resume.restore_position(run, checkpoint, own)
-        if _nothing_to_do(run, directory, summary, checkpoint is not None):
-            return summary
-    checkpoint, own = resume.find_checkpoint(run, directory, checkpoints.latest())
-    train_state = resume.restore_position(run, checkpoint, own)
-    if train_state.step >= run.total_steps and not own:
-        raise UserError(
-            f"{manager.resume_from_checkpoint} is at step {train_state.step}, and this run ends at step "
-            f"{run.total_steps}. Raise trainer.max_steps, or load only the weights with model.weight_init_only=true."
-        )
-
+def _fit(
+    run: Run, stop: PreemptionSignal, directory: RunDirectory, checkpoints: CheckpointManager, held: ExitStack
+) -> dict[str, Any]:
+    config, manager = run.config, run.config.exp_manager
+    callbacks = user_callbacks(run)
     if manager.create_checkpoint_callback:
-        run.mesh.cpu.broadcast_object(checkpoints.require_writable)
-    _introduce(run, directory, train_state.step)
-    resume.load(run, checkpoint, own)
+        run.mesh.cpu.broadcast_object(checkpoints.refuse_foreign_folders)
+    train_state, own = checkpoints.with_latest(partial(_start, run, directory, []))
     restore_callbacks(callbacks, train_state.callbacks)
-    if first:
-        directory.begin(train_state.step, train_state.validated)
-        console.keep_transcript(directory.path / "log.txt")
+    loggers = create_loggers(config, directory.path, own)
     if manager.create_tensorboard_logger:
-        purge = train_state.step + 1 if own else None
-        loggers.append(TensorBoardLogger(directory.path, "tensorboard", "", default_hp_metric=False, purge_step=purge))
+        loggers.append(tensorboard_logger(directory.path, train_state.step if own else None))
+
+    def begin() -> None:
+        _prove_saving(run, train_state, directory)
+        if manager.create_checkpoint_callback:
+            held.enter_context(claimed(checkpoints.root, directory.owner()))
+        directory.begin(train_state.step, train_state.validated)
+        checkpoints.protected = set(directory.finished_steps())
+        console.keep_transcript(directory.path / "log.txt")
+        held.enter_context(logging_to(loggers, config, directory.path, own, directory.status))
+
+    run.mesh.cpu.broadcast_object(begin)
 
     saved_step = train_state.step if own or directory.names_own_checkpoint else -1
-    saving = CheckpointCallback(checkpoints, callbacks, saved_step)
+    saving = CheckpointCallback(checkpoints, callbacks, saved_step, train_state.validated)
     module = Module(run, train_state, stop, directory.record)
-    steps = run.config.trainer.profile_steps
+    steps = config.trainer.profile_steps
     profiling = [ProfilerCallback(steps, train_state.step, directory.path / "profile")] if steps else []
     every = [*callbacks, *profiling, *[saving] * manager.create_checkpoint_callback]
     trainer = make_trainer(module, every, loggers, directory.path)
@@ -74,7 +73,7 @@ def _fit(run: Run, stop: PreemptionSignal, directory: RunDirectory) -> dict[str,
 
     stop.install_handlers()
     if run.validates_after(train_state.step) and (own or train_state.step == 0):
-        validate()  # the starting model; or a validation that an interruption cut short
+        validate()  # the initial model; or a validation that was interrupted
     if train_state.step < run.total_steps and not module.interrupted:
         trainer.fit(module)
     validate()  # a callback ended the run early
@@ -82,19 +81,23 @@ def _fit(run: Run, stop: PreemptionSignal, directory: RunDirectory) -> dict[str,
     if manager.create_checkpoint_callback and train_state.step:
         saving.save(module)
         checkpoints.wait()
-    return _finish(module, directory, checkpoints)
+    return finish(module, directory, checkpoints)
 
 
-def _nothing_to_do(run: Run, directory: RunDirectory, summary: dict[str, Any], can_resume: bool) -> bool:
-    if max(summary["global_step"], summary.get("max_steps", 0)) >= run.total_steps:
-        console.say(
-            f"The run in {directory.path} finished at step {summary['global_step']}, so there is nothing to do.\n"
-            f"Raise trainer.max_steps or trainer.max_epochs to continue it. {directory.new_run_hint()}"
+def _start(run: Run, directory: RunDirectory, tried: list[Any], latest: Checkpoint | None) -> tuple[TrainState, bool]:
+    """Load the weights. Returns where the run stands, and whether that is from a checkpoint of its own."""
+    checkpoint, own = resume.find_checkpoint(run, directory, latest)
+    train_state = resume.restore_position(run, checkpoint, own)
+    if train_state.step >= run.total_steps and not own:
+        raise UserError(
+            f"{run.config.exp_manager.resume_from_checkpoint} is at step {train_state.step}, and this run ends at step "
+            f"{run.total_steps}. Raise trainer.max_steps, or load only the weights with model.weight_init_only=true."
         )
-        return True
-    if not can_resume:
-        raise UserError(f"The run in {directory.path} finished without a checkpoint. {directory.new_run_hint()}")
-    return False
+    if not tried:
+        _introduce(run, directory, train_state.step)
+    tried.append(checkpoint)
+    resume.load(run, checkpoint, own)
+    return train_state, own
 
 
 def _introduce(run: Run, directory: RunDirectory, step: int) -> None:
@@ -111,58 +114,14 @@ def _introduce(run: Run, directory: RunDirectory, step: int) -> None:
     )
 
 
-def _finish(module: Module, directory: RunDirectory, checkpoints: CheckpointManager) -> dict[str, Any]:
-    run, train_state, manager = module.run, module.train_state, module.run.config.exp_manager
-    exports = manager.export_model and not module.interrupted
-    source = checkpoints.root / f"step-{train_state.step}"
-    if exports and not manager.create_checkpoint_callback:  # the ranks' shards meet on disk all the same
-        source = Folder(str(directory.path / ".weights"))
-        resume.snapshot(run, train_state, with_optimizer=False).write(source, run.mesh.checkpoint)
-
-    layout = run.mesh.layout
-    ranks = run.mesh.cpu.all_gather_object((run.device.peak_bytes(), *run.device.graph_counts()))
-    peaks, compiled, cached = map(list, zip(*ranks, strict=True))
-    summary = {
-        "status": "interrupted" if module.interrupted else "finished",
-        **train_state.validation,
-        **train_state.metrics,
-        "global_step": train_state.step,
-        "max_steps": run.total_steps,
-        "device": run.device.name,
-        "precision": run.precision,
-        "layout": {"dp": layout.dp, "tp": layout.tp, "pp": layout.pp, "virtual_pp": layout.virtual_pp},
-        "peak_bytes": peaks,
-        "first_step_seconds": module.first_step_seconds,
-        "graphs_compiled": sum(compiled),
-        "graphs_from_cache": sum(cached),
-        "run_dir": str(directory.path),
-    }
-    if run.mesh.rank == 0:
-        if exports:
-            export(Checkpoint(source), directory.model)
-            export_adapter(Checkpoint(source), directory.path / "adapter")
-            Folder(str(directory.path / ".weights")).remove()
-            peaks[0] = run.device.peak_bytes()
-        directory.write_summary(summary)
-        _conclude(module, directory, summary)
-    return summary
-
-
-def _conclude(module: Module, directory: RunDirectory, summary: dict[str, Any]) -> None:
-    run, step = module.run, summary["global_step"]
-    if run.config.compile.enabled:
-        console.say(f"Graphs: {summary['graphs_from_cache']} from the cache, {summary['graphs_compiled']} compiled.")
-    if module.interrupted:
-        saved = run.config.exp_manager.create_checkpoint_callback and step
-        outcome = "A checkpoint is saved. Run the same command to resume." if saved else "Nothing is saved."
-        console.say(f"Interrupted after step {step}. {outcome}")
-        return
-    if module.sums.any() and (report := run.task.report(run.task.unflatten(module.sums))):
-        console.say(f"\n{report}\n")
-    console.say(f"Finished at step {step}.")
-    if run.config.exp_manager.export_model:
-        console.say(f"The model is in {directory.model}")
-        if run.task.tokenizer:
-            console.say(f"Try it in Python: transformers.pipeline({run.task.pipeline!r}, {str(directory.model)!r})")
-    if run.config.data.train_dir == "builtin:python_docs":
-        console.say("Train on your text: CONF_FILE=smollm2_135m ./train.sh data.train_dir=my.txt data.val_dir=null")
+def _prove_saving(run: Run, train_state: TrainState, directory: RunDirectory) -> None:
+    """Whatever would fail at the first save should fail before the first step."""
+    manager = run.config.exp_manager
+    state, _ = resume.describe(run, train_state)
+    json.dumps(state)
+    if manager.create_checkpoint_callback and not run.config.model_alignment_strategy.peft:
+        size = 4 * run.parameters * (1 + state_per_weight(run.config.model.optim))
+        require_space(directory.checkpoints, size, "A checkpoint", "Free some, or set exp_manager.checkpoint_dir.")
+    if manager.export_model:
+        size = run.dtype.itemsize * run.parameters
+        require_space(str(directory.path), size, "The exported model", "Free some, or set exp_manager.exp_dir.")

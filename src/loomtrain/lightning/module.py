@@ -18,6 +18,8 @@ from loomtrain.lightning.private import set_validation
 from loomtrain.utils import console
 from loomtrain.utils.signals import PreemptionSignal
 
+DIVERGENCE_ADVICE = "Lower model.optim.lr, lengthen the warm-up, or set trainer.gradient_clip_val."
+
 
 @dataclass(frozen=True)
 class Batches:
@@ -96,9 +98,8 @@ class Module(LightningModule):
         if self.interrupted:
             self.trainer.should_stop = True
         elif not self.trainer.sanity_checking:
-            self.sums[1] = max(self.sums[1], 1)
             loss = run.task.unflatten(self.sums)
-            metrics = {"loss": loss.total / loss.count, **run.task.compute_metrics(loss)}
+            metrics = {"loss": loss.total / loss.count, **run.task.compute_metrics(loss)} if loss.count else {}
             self.train_state.validation = {
                 "global_step": self.train_state.step,
                 **{f"val_{name}": float(value) for name, value in metrics.items()},
@@ -114,7 +115,7 @@ class Module(LightningModule):
         if train_state.skipped_in_a_row >= self.run.config.trainer.max_skipped_steps:
             raise RunError(
                 f"The loss or gradient was not finite {train_state.skipped_in_a_row} steps in a row, up to step "
-                f"{train_state.step}. Lower model.optim.lr, lengthen the warm-up, or set trainer.gradient_clip_val."
+                f"{train_state.step}. {DIVERGENCE_ADVICE}"
             )
 
     def _metrics(self, result: StepResult, rate: float, logged: bool) -> dict[str, Any]:

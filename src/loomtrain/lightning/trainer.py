@@ -1,5 +1,6 @@
 """A Lightning Trainer for a run that has already been built."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -19,18 +20,20 @@ from loomtrain.lightning.private import disable_sigterm_broadcast, restore_count
 from loomtrain.lightning.strategy import MeshStrategy
 
 
-def user_plugins(run: Run) -> tuple[list[Callback], list[Logger]]:
+def user_callbacks(run: Run) -> list[Callback]:
     rank_zero_only.rank = run.mesh.rank  # type: ignore[attr-defined]
-    callbacks = [_instantiate("trainer.callbacks", entry, Callback) for entry in run.config.trainer.callbacks]
+    callbacks = [instantiate_plugin("trainer.callbacks", entry, Callback) for entry in run.config.trainer.callbacks]
     if any(isinstance(callback, ModelCheckpoint) for callback in callbacks):
         raise UserError(
             "trainer.callbacks has Lightning's ModelCheckpoint, which would save one rank's part of the model. "
             "Remove it, and set exp_manager.checkpoint_callback_params."
         )
-    return callbacks, [_instantiate("trainer.loggers", entry, Logger) for entry in run.config.trainer.loggers]
+    return callbacks
 
 
-def _instantiate(key: str, entry: dict[str, Any], kind: type) -> Any:
+def instantiate_plugin(key: str, entry: dict[str, Any], kind: type) -> Any:
+    if str(Path.cwd()) not in sys.path:  # as under `python -m`, but last, so that a user's file hides no library
+        sys.path.append(str(Path.cwd()))
     try:
         made = instantiate(entry, _convert_="all")
     except InstantiationException as error:

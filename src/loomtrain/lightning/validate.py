@@ -4,7 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from loomtrain.engine import resume
+from loomtrain.engine.evaluation import load_for_evaluation
 from loomtrain.engine.run import Run
+from loomtrain.errors import UserError
+from loomtrain.lightning.callbacks.progress import NO_TARGETS
 from loomtrain.lightning.module import Module
 from loomtrain.lightning.trainer import make_trainer
 from loomtrain.utils import console
@@ -15,9 +18,11 @@ def evaluate(run: Run, stop: PreemptionSignal) -> dict[str, Any]:
     """The validation's metrics; none if it was interrupted."""
     for notice in (*run.config.notices, *run.task.notices):
         console.say(notice)
-    train_state = resume.TrainState(step=resume.load_for_evaluation(run))
+    train_state = resume.TrainState(step=load_for_evaluation(run))
     module = Module(run, train_state, stop, record=lambda metrics: None)
     make_trainer(module, [], [], Path()).validate(module, verbose=False)
+    if train_state.validation and "val_loss" not in train_state.validation:
+        raise UserError(f"There is {NO_TARGETS}")
     if train_state.validation and (report := run.task.report(run.task.unflatten(module.sums))):
         console.say(f"\n{report}")
     return train_state.validation

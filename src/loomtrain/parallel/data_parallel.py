@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from loomtrain.collectives.backends import Collectives
 from loomtrain.models.embedding import VocabParallelEmbedding
 from loomtrain.parallel.mesh import Mesh
-from loomtrain.parallel.sharding import ReadChunk, Shard, TensorChunk, shape_of_slices
+from loomtrain.parallel.sharding import Placement, ReadChunk, Shard, TensorChunk, shape_of_slices
 from loomtrain.utils.arithmetic import round_up
 
 _ALIGNMENT = 256  # elements
@@ -53,12 +53,20 @@ class Bucket:
         if self.is_first_replica:
             yield from self._chunks(owned.to("cpu", copy=True) if self.mesh.device.portable else owned, self.partition)
 
+    def placements(self) -> Iterator[Placement]:
+        """Of the chunks of all data-parallel ranks. The first of those ranks gives them."""
+        ranks, size = self.mesh.dp.ranks, self.partition.stop - self.partition.start
+        if self.is_first_replica and self.mesh.dp.rank == 0:
+            for shard, start in zip(self.shards, self.starts, strict=True):
+                yield Placement(shard.name, shard.shape, shard.slices, start, size, ranks[0], self.mesh.tp.size)
+
     def load(self, owned: Tensor, read: ReadChunk) -> None:
         target = torch.zeros(len(owned), dtype=owned.dtype) if self.mesh.device.portable else owned
         for chunk in self._chunks(target, self.owned):
             read(chunk)
         if target is not owned:
             owned.copy_(target)
+            self.mesh.device.mark_step()
 
     def _chunks(self, owned: Tensor, span: slice) -> Iterator[TensorChunk]:
         for shard, start in zip(self.shards, self.starts, strict=True):
@@ -106,7 +114,7 @@ class Buckets:
         collectives = mesh.device.collectives(mesh.dp) if zero1 and mesh.dp.size > 1 else None
         groups = _assign_buckets(shards, decays)
         self.all = [Bucket(alike, decays(alike[0].name), mesh, dtype, collectives) for alike in groups]
-        self.trainable = [bucket for bucket in self.all if bucket.trainable]
+        self.mesh, self.trainable = mesh, [bucket for bucket in self.all if bucket.trainable]
         self._sums: dict[str, Tensor] = {}
         self._untouched: set[str] = set()
         self._in_a_pass = dict.fromkeys(self.trainable, 0)  # gradients that a micro-batch brings
@@ -135,8 +143,13 @@ class Buckets:
 
     def load_params(self, read: ReadChunk) -> None:
         """Set the weights. Each rank reads only what it owns."""
+
+        def load() -> None:
+            for bucket in self.all:
+                bucket.load(bucket.master, read)
+
+        self.mesh.cpu.all_succeed(load)
         for bucket in self.all:
-            bucket.load(bucket.master, read)
             bucket.all_gather_params()
             bucket.mesh.device.mark_step()
 

@@ -27,6 +27,19 @@ class TensorChunk:
     tensor: Tensor
 
 
+@dataclass(frozen=True)
+class Placement:
+    """Which ranks hold a shard's chunks. Its n-th element is on rank `rank + (start + n) // partition * stride`."""
+
+    name: str
+    shape: tuple[int, ...]
+    slices: Slices
+    start: int
+    partition: int
+    rank: int
+    stride: int
+
+
 ReadChunk = Callable[[TensorChunk], Any]  # fills a chunk's tensor
 
 

@@ -3,7 +3,7 @@
 import errno
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -75,6 +75,14 @@ class Folder:
         except (FileNotFoundError, NotADirectoryError):
             return []
         return sorted(path.rstrip("/").rpartition("/")[2] for path in paths)
+
+    def size(self, name: str) -> int:
+        return self._try(name, lambda system, path: system.size(path))
+
+    def has(self, name: str) -> bool:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return self.size(name) is not None
+        return False
 
     def read(self, name: str, start: int | None = None, stop: int | None = None) -> bytes:
         return self._try(name, lambda system, path: system.cat_file(path, start=start, end=stop))

@@ -2,19 +2,26 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from pytorch_lightning import Callback, Trainer
 
 from loomtrain.checkpoint.manager import CheckpointManager
 from loomtrain.engine.resume import snapshot
 from loomtrain.errors import UserError
+from loomtrain.utils import console
 
 
 class CheckpointCallback(Callback):
     """It comes after the other callbacks, and a step's validation, so that a checkpoint has what they made of it."""
 
-    def __init__(self, checkpoints: CheckpointManager, others: list[Callback], saved_step: int) -> None:
-        self.checkpoints, self.others, self.saved_step = checkpoints, others, saved_step
+    def __init__(self, checkpoints: CheckpointManager, others: list[Callback], saved_step: int, validated: bool):
+        self.checkpoints, self.others, self.saved_step, self.saved_validation = (
+            checkpoints,
+            others,
+            saved_step,
+            validated,
+        )
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, index: int) -> None:
         self.checkpoints.wait(block=False)
@@ -22,24 +29,28 @@ class CheckpointCallback(Callback):
             self._save_if_due(module)
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
-        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+        if module.train_state.step and not trainer.sanity_checking:
             self._save_if_due(module)
 
     def save(self, module: Any, in_background: bool = False) -> None:
         train_state = module.train_state
         if train_state.step != self.saved_step:
-            train_state.callbacks = {each.state_key: _to_json(each.state_dict(), each) for each in self.others}
+            for each in self.others:
+                try:
+                    train_state.callbacks[each.state_key] = _to_json(each.state_dict(), each)
+                except UserError as error:
+                    console.say(f"Warning: step {train_state.step} is saved without a callback's state. {error}")
             self.checkpoints.save(train_state.step, snapshot(module.run, train_state), in_background)
-            self.saved_step = train_state.step
+        elif train_state.validated and not self.saved_validation:
+            self.checkpoints.add_validation(train_state.step, train_state.validation)
+        self.saved_step, self.saved_validation = train_state.step, train_state.validated
 
     def _save_if_due(self, module: Any) -> None:
-        manager, scored_every = module.run.config.exp_manager, module.run.config.trainer.val_check_interval
-        interval = manager.checkpoint_callback_params.every_n_train_steps
-        due = interval and module.train_state.step % interval == 0
-        # Only a checkpoint of a validated step can be ranked. If the interval misses those, each of them is saved.
-        aligned = interval and isinstance(scored_every, int) and interval % scored_every == 0
-        ranked = manager.checkpoint_callback_params.monitor != "step" and not aligned and module.train_state.validated
-        if due or ranked:
+        manager, state = module.run.config.exp_manager, module.train_state
+        keep = manager.checkpoint_callback_params
+        due = keep.every_n_train_steps and state.step % keep.every_n_train_steps == 0
+        # Any validated step may turn out to be the best.
+        if due or (keep.monitor != "step" and keep.save_top_k and state.validated):
             self.save(module, manager.async_checkpointing)
 
 
@@ -55,6 +66,8 @@ def _to_json(value: Any, owner: Callback) -> Any:
     """Containers are tagged, so that they come back as they were without a pickle."""
     if isinstance(value, torch.Tensor):
         return {"tensor": value.tolist(), "dtype": str(value.dtype).removeprefix("torch.")}
+    if isinstance(value, np.generic):
+        return value.item()
     if isinstance(value, dict):
         return {"dict": [[_to_json(key, owner), _to_json(item, owner)] for key, item in value.items()]}
     if type(value) in (list, tuple, set):

@@ -34,8 +34,11 @@ class ProfilerCallback(Callback):
     def _write(self, rank: int, profiler: profile) -> None:
         profiler.stop()
         self.profiler = None
-        self.folder.mkdir(exist_ok=True)
-        profiler.export_chrome_trace(str(self.folder / f"rank-{rank}.json"))
+        try:
+            self.folder.mkdir(exist_ok=True)
+            profiler.export_chrome_trace(str(self.folder / f"rank-{rank}.json"))
+        except (OSError, RuntimeError) as error:
+            console.say(f"Warning: the trace cannot be written. Training continues. {error}")
         if rank == 0:
             console.say(f"{_table(profiler.key_averages())}\nEach rank's trace is in {self.folder}")
 

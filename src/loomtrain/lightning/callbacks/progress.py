@@ -10,9 +10,12 @@ from loomtrain.tasks.base import Metric
 from loomtrain.utils import console
 
 _SECONDS_BETWEEN_LINES = 2
+NO_TARGETS = "no score, because no validation example has a token to predict. Give more or longer examples."
 
 
 def validation_line(metrics: dict[str, Any], declared: dict[str, Metric]) -> str:
+    if "val_loss" not in metrics:
+        return f"validation at step {metrics['global_step']}: {NO_TARGETS}"
     scores = ", ".join(f"{metric.title} {metrics[f'val_{name}']:.4f}" for name, metric in declared.items())
     return f"validation at step {metrics['global_step']}: {scores} ({metrics['val_samples']:,} examples)"
 
