@@ -107,7 +107,7 @@ class Checkpoint:
 
     @cached_property
     def architecture(self) -> Architecture:
-        return Architecture(self.state["model"]["config"])
+        return Architecture(self.state["model"]["config"], checked=False)  # it was trained, whatever we refuse today
 
     @cached_property
     def base(self) -> Pretrained | None:
@@ -156,7 +156,13 @@ class Checkpoint:
             return self.tensors.shape(WEIGHTS + name)
         return self.base.found[name].shape if self.base and name in self.base.found else None
 
+    def _as_stored(self, chunk: TensorChunk) -> TensorChunk:
+        """A head that was tied goes on from a copy of the embedding."""
+        untied = chunk.name == "head.output.weight" and self.architecture.tied and self.head is Head.LM
+        return replace(chunk, name="embed.tokens.weight") if untied else chunk
+
     def read_weights(self, chunk: TensorChunk) -> None:
+        chunk = self._as_stored(chunk)
         if (shape := self._shape(chunk.name)) != chunk.shape:
             raise UserError(
                 f"{self.folder} holds a different model: its {chunk.name} is {list(shape) if shape else 'missing'}, "
@@ -170,13 +176,16 @@ class Checkpoint:
     def restore_optimizer(self, buckets: Buckets, optimizer: torch.optim.Optimizer) -> None:
         kinds = sorted({name.partition("/")[0] for name in self.tensors.index} - {WEIGHTS[:-1]})
 
+        def read_chunk(kind: str, chunk: TensorChunk) -> None:
+            self.tensors.read(self._as_stored(chunk), f"{kind}/")
+
         def read(bucket: Bucket) -> dict[str, torch.Tensor]:
             state = {
                 kind: bucket.master.new_tensor(value) for kind, value in self.state["optimizer"]["counters"].items()
             }
             for kind in kinds:
                 state[kind] = torch.zeros_like(bucket.master)
-                bucket.load(state[kind], partial(self.tensors.read, prefix=f"{kind}/"))
+                bucket.load(state[kind], partial(read_chunk, kind))
             return state
 
         states = buckets.mesh.cpu.all_succeed(lambda: list(map(read, buckets.trainable)))

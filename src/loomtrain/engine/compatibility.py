@@ -73,6 +73,7 @@ def model_differences(run: Run, checkpoint: Checkpoint) -> list[str]:
         and not name.endswith("dropout")
         and isinstance(value, int | float | str | dict | None)
         and theirs[name] != value
+        and not (name == "tied" and theirs[name])
     ]
 
 

@@ -180,9 +180,11 @@ def _resume(run: Run, checkpoint: Checkpoint, own: bool) -> None:
     console.say(f"Resuming after step {state['step']}, from {checkpoint.folder}.")
     if changes and not own:
         console.say("\n  ".join(["Changed since that checkpoint:", *changes]))
-    if data_was_corrected(run, state["data"]):
-        notice = "An earlier loomtrain saved it. This version reads the data differently, so its tokens have changed:"
+    if "digests" not in state["data"] and run.task.corrections:
+        notice = "An earlier loomtrain saved it. This version reads the data differently:"
         console.say("\n  ".join([notice, *dict.fromkeys(run.task.corrections)]))
+    if checkpoint.architecture.tied and not run.task.architecture.tied and run.task.head is Head.LM:
+        console.say("Its LM head was tied to the embedding. From here on the two are trained apart.")
     before = state["metrics"].get("lr")
     if own and before is not None and not math.isclose(before, run.learning_rate(state["step"] - 1)):
         console.say(

@@ -57,6 +57,7 @@ def _fit(
         held.enter_context(logging_to(loggers, config, directory.path, own, directory.status))
 
     run.mesh.cpu.broadcast_object(begin)
+    console.keep_rank_log(directory.path / "logs", run.mesh.rank)
 
     saved_step = train_state.step if own or directory.names_own_checkpoint else -1
     saving = CheckpointCallback(checkpoints, callbacks, saved_step, train_state.validated)

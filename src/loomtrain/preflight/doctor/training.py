@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loomtrain.checkpoint.state import optimizer_state, weight_chunks
+from loomtrain.checkpoint.state import tensors_to_save
 from loomtrain.config.layout import Layout
 from loomtrain.config.schema import Optim
 from loomtrain.engine import resume
@@ -72,7 +72,7 @@ def _resume(bench: Bench) -> Iterator[Finding]:
     manager = resume.checkpoint_manager(first, RunDirectory(config))
     manager.save(1, resume.snapshot(first, resume.TrainState(step=1)), settings.async_checkpointing)
     manager.wait()
-    if not (checkpoint := manager.latest()):
+    if not (checkpoint := manager.with_latest(lambda latest: latest)):
         yield failure(f"{manager.root} holds no checkpoint after the save")
         return
     console.speak_if(False)
@@ -82,10 +82,8 @@ def _resume(bench: Bench) -> Iterator[Finding]:
         console.speak_if(mesh.rank == 0)
 
     def state(run: Run) -> tuple[dict[str, Tensor], dict[str, float]]:
-        chunks, counters = optimizer_state(run.buckets, run.optimizer)
-        return {
-            f"{each.name}{each.slices}": each.tensor.cpu() for each in weight_chunks(run.buckets) + chunks
-        }, counters
+        chunks, _, counters = tensors_to_save(run.buckets, run.optimizer, ())
+        return {f"{each.name}{each.slices}": each.tensor.cpu() for each in chunks}, counters
 
     (saved, saved_counters), (loaded, counters) = state(first), state(second)
     same = [name in loaded and torch.equal(tensor, loaded[name]) for name, tensor in saved.items()]
