@@ -9,6 +9,7 @@ import fsspec
 import pytest
 from helpers.machines import make_machine
 
+from loomtrain.devices.cuda import cuda_is_present
 from loomtrain.utils import console
 
 os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")  # the models are tiny
@@ -17,6 +18,11 @@ os.environ.update(TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS="1", TORCHINDUCTOR_
 for name in ("CONF_FILE", "TRAIN_ITERS", "COMPILE"):
     os.environ.pop(name, None)
 console.quiet_libraries()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not cuda_is_present():
+        pytest.skip("needs a GPU")
 
 
 @pytest.fixture(scope="session", autouse=True)

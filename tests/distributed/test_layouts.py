@@ -60,7 +60,8 @@ def five_steps(run, stop):
     sums = sum(
         torch.tensor(train_step.evaluate(run.validation_batch(index))[0]) for index in range(run.validation_batches)
     )
-    return {"first": first, "steps": steps, "last": weights, "validation": sums, "norm": train_step.parameter_norm()}
+    train_step.add_parameter_norm(result)
+    return {"first": first, "steps": steps, "last": weights, "validation": sums, "norm": result.parameter_norm}
 
 
 @cache

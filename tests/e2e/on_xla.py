@@ -81,7 +81,7 @@ def test_one_rank_trains_saves_resumes_and_exports_as_the_cpu_does(zoo, name):
     print(f"{name}: graphs by step {graphs}, reads by step {reads}, largest difference {worst:.1e}")
     assert summary("xla")["graphs_compiled"] == graphs[2] > 0
     assert not fallbacks[-1]
-    assert set(reads[1:]) == {2}  # the step's figures and the parameters' norm, both after the update
+    assert set(reads[1:]) == {1}  # the step's figures, after the update
 
     train(*words, XLA, "exp_manager.explicit_log_dir=rest", "exp_manager.resume_from_checkpoint=xla/checkpoints/step-4")
     assert [line["global_step"] for line in metrics("rest")] == [5, 6, 7, 8]

@@ -7,6 +7,7 @@ import signal
 from pathlib import Path
 
 import pytest
+import torch
 from helpers.faults import fault
 from helpers.long_run import tensors
 from helpers.oracle import assert_identical, assert_rounding
@@ -15,6 +16,7 @@ from helpers.zoo import write_rows
 
 from loomtrain import cli, devices, load_config
 from loomtrain.compilation.cache import GraphCache
+from loomtrain.devices.cpu import Cpu
 from loomtrain.errors import INTERRUPTED
 from loomtrain.kernels import cpu_attention
 from loomtrain.utils import storage
@@ -101,6 +103,29 @@ def test_without_a_compiler_the_run_says_so_and_goes_on(zoo):
     assert result.status == 0 and result.output.count("continues uncompiled") == 1
     command(*words, "exp_manager.explicit_log_dir=plain")
     assert summary("run")["val_loss"] == summary("plain")["val_loss"]
+
+
+def test_tensor_parallel_ranks_fall_back_together_when_one_compiler_fails(zoo):
+    words = "train", zoo.config("llama"), "trainer.devices=2", "distributed_strategy.tensor_model_parallel_size=2"
+    words += "trainer.max_steps=2", "trainer.hang_timeout=60"
+    result = Process(with_one_bad_compiler, [*map(str, words), *ON, "exp_manager.explicit_log_dir=run"]).wait()
+    assert result.status == 0 and "the compiler of rank 1 failed" in result.output, result.output
+    command(*words, "exp_manager.explicit_log_dir=plain")
+    assert_rounding(*([line["gradient_norm"] for line in metrics(run)] for run in ("run", "plain")))
+
+
+def with_one_bad_compiler(words):
+    """It fails at its second graph, so the step is half compiled."""
+    graphs = []
+
+    @torch._dynamo.register_backend
+    def uneven(graph, inputs):
+        graphs.append(graph)
+        assert len(graphs) < 2 or torch.distributed.get_rank() == 0
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    Cpu.compile_backend = "uneven"
+    return cli.main(words)
 
 
 def without_a_compiler(words):

@@ -16,7 +16,8 @@ from loomtrain.hardware import detect
 from loomtrain.kernels import cpu_attention
 from loomtrain.kernels.cpu import cpu_kernels
 from loomtrain.kernels.cpu_dropout import dropout
-from loomtrain.kernels.varlen import VarlenAttention, flash_attention, torch_varlen_attn
+from loomtrain.kernels.cuda import flash_attention, torch_varlen_attn
+from loomtrain.kernels.varlen import VarlenAttention
 
 CPU = torch.device("cpu")
 needs_avx2 = pytest.mark.skipif(not cpu_attention.supported(), reason="needs AVX2")
@@ -137,10 +138,8 @@ def documented_varlen(query, key, value, edges, key_edges, longest, longest_key,
 
 
 @pytest.mark.parametrize("causal", [True, False])
-@pytest.mark.parametrize("place", ["cpu", "cuda"])
+@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_variable_length_attention_equals_padded_rows(place, causal):
-    if place == "cuda" and not (torch.cuda.is_available() and torch_varlen_attn()):
-        pytest.skip("needs a GPU")
     torch.manual_seed(0)
     inputs = [torch.randn(12, heads, 16, device=place).bfloat16().requires_grad_() for heads in (4, 2, 2)]
     kernel = torch_varlen_attn() if place == "cuda" else documented_varlen

@@ -50,6 +50,21 @@ def test_small_updates_add_up_in_the_master_weights(zoo):
     assert {(each.dtype, each.max().item()) for each in run.model.parameters()} == {(torch.bfloat16, 0.98828125)}
 
 
+@pytest.mark.parametrize("name", ["adamw", "adam", "sgd", "adamw_fp32OptState", "adamax"])
+def test_skipped_steps_leave_no_trace_even_at_the_start(zoo, name):
+    def masters(losses):
+        momentum = ["+model.optim.momentum=0.9"] * (name == "sgd")
+        run = run_of(zoo.config("llama"), f"model.optim.name={name}", "model.optim.eps=0.1", *momentum)
+        for loss in losses:
+            for bucket in run.buckets.all:
+                bucket.gradients.fill_(loss)
+            run.train_step.optimizer_step(StepResult(torch.tensor([loss, 1, 0, 0])))
+        return torch.cat([bucket.master for bucket in run.buckets.all])
+
+    assert torch.equal(masters([math.nan, 1, 2, math.inf, math.nan, 3]), masters([1, 2, 3]))
+    assert not torch.equal(masters([1, 2]), masters([1, 2, 3]))
+
+
 def test_apexs_count_of_steps_is_kept_with_the_moments(monkeypatch):
     counts = []
 

@@ -90,7 +90,7 @@ class Compiler:
         first = mesh.tp.rank == mesh.dp.rank == 0  # the others of a stage compile the same
         self.uses_cache = self.device.compile_backend == "inductor"  # a vendor's compiler has its own
         self.publishes = first and self.uses_cache
-        self.works, self.misses = True, 0
+        self.works, self.misses, self.tp = True, 0, mesh.tp_cpu
         self.compiled: dict[Any, Callable[..., Any]] = {}
 
     def __call__(self, half: BlockHalf, eager: Callable[..., Any], *inputs: Tensor) -> Any:
@@ -99,17 +99,26 @@ class Compiler:
         if not self.compiled and self.uses_cache:
             use_cache(self.cache)
         if eager not in self.compiled:
-            self.compiled[eager] = compile_half(self.device, eager)
+            name = self.device.compile_backend
+            backend = torch_private.watched_backend(name, self._agree) if name and self.tp.size > 1 else None
+            self.compiled[eager] = compile_half(self.device, eager, backend)
         try:
             result = self.compiled[eager](*half.mark(inputs))
         except torch_private.compiler_error() as error:
-            self.works, reason = False, str(error).strip().splitlines()[0]
-            console.say(f"Compiling failed, so the run continues uncompiled: {reason}")
+            self.works, reason = False, str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
+            tell = console.log if self.device.local_rank else console.warn
+            tell(f"Compiling failed, so the run continues uncompiled: {reason}")
             return eager(*inputs)
         if (misses := torch_private.graph_counts()[0]) > self.misses and self.publishes:
             self._publish()
             self.misses = misses
         return result
+
+    def _agree(self, error: Exception | None) -> None:
+        """A compiled block issues other collectives than an eager one, so tensor-parallel ranks fall back together."""
+        failed = self.tp.all_gather_object(error is not None or None)
+        if any(failed) and error is None:
+            raise RuntimeError(f"the compiler of rank {self.tp.ranks[failed.index(True)]} failed")
 
     def _publish(self) -> None:
         try:

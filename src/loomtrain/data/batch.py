@@ -9,6 +9,7 @@ import numpy as np
 
 from loomtrain.utils.arithmetic import round_up
 from loomtrain.utils.lazy import torch
+from loomtrain.utils.transfer import to_device
 
 IGNORE = -100
 
@@ -74,25 +75,24 @@ def collate(sequences: list[Sequence], shape: BatchShape, device: torch.device) 
         values = np.concatenate(list(arrays), dtype=np.int64)
         return np.pad(values, (0, size - len(values)), constant_values=fill)
 
-    def to_device(values: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(values).to(device)
-
     labels, label_positions = joined(part.labels for part in parts), None
     sequence_ids = np.repeat([sequence_id for sequence_id, _ in laid], lengths)
     if shape.sparse_labels:
         targets = np.flatnonzero(labels != IGNORE)
         room = round_up(max(len(targets), 1), shape.static.targets) if shape.static else shape.padded(len(targets))
-        label_positions = to_device(joined([targets], room))
+        label_positions = to_device(joined([targets], room), device)
         labels, sequence_ids = joined([labels[targets]], room, IGNORE), joined([sequence_ids[targets]], room)
+    positions = joined(np.arange(len(part.tokens)) if part.positions is None else part.positions for part in parts)
+    types = joined(np.zeros_like(part.tokens) if part.types is None else part.types for part in parts)
     return MicroBatch(
-        tokens=to_device(joined(part.tokens for part in parts)),
-        positions=to_device(joined(np.arange(len(p.tokens)) if p.positions is None else p.positions for p in parts)),
-        types=to_device(joined(np.zeros_like(part.tokens) if part.types is None else part.types for part in parts)),
+        tokens=to_device(joined(part.tokens for part in parts), device),
+        positions=to_device(positions, device),
+        types=to_device(types, device),
         lengths=lengths,
         real_tokens=sum(len(sequence.tokens) for sequence in sequences),
         label_positions=label_positions,
-        labels=to_device(labels),
-        sequence_ids=to_device(sequence_ids),
+        labels=to_device(labels, device),
+        sequence_ids=to_device(sequence_ids, device),
         numbers=[sequence.number for sequence in sequences],
         static=shape.static,
     )

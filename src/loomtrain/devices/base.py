@@ -83,6 +83,10 @@ class Device(ABC):
         self.local_rank, self.kernels = local_rank, Kernels()
         self.collectives = PortableCollectives if self.portable else Collectives
 
+    def expect_lengths(self, fixed: bool) -> None:
+        """Whether all sequences will have one length."""
+        return
+
     def group_options(self, partition: list[list[int]], ranks: int) -> Any:
         """The `pg_options` for each group of a partition."""
         return None

@@ -1,7 +1,7 @@
 """NVIDIA GPUs. Written from torch's documents; it has not been run on one."""
 
+import ctypes
 import os
-from dataclasses import replace
 from importlib.util import find_spec
 
 from loomtrain.devices.base import Device
@@ -9,6 +9,17 @@ from loomtrain.errors import UserError
 from loomtrain.hardware import detect
 from loomtrain.hardware.specs import GPU_FLOPS
 from loomtrain.utils.lazy import torch
+
+_NOT_INITIALIZED = 3  # CUDA_ERROR_NOT_INITIALIZED
+_ROTATED = "LOOMTRAIN_OWN_GPU_FIRST"  # set once CUDA_VISIBLE_DEVICES has been rotated
+
+
+def driver_is_initialized() -> bool:
+    """Once it is, it has read CUDA_VISIBLE_DEVICES for good. A user's own code may have started it."""
+    try:
+        return ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _NOT_INITIALIZED
+    except OSError:
+        return True
 
 
 def cuda_is_present() -> bool:
@@ -43,18 +54,33 @@ class Cuda(Device):
     def memory(self, local_ranks: int) -> int:
         return torch.cuda.get_device_properties(0).total_memory
 
+    def init_method(self, default: str) -> str:
+        """Make this rank's GPU cuda:0, since a compiled graph is cached under its device's index.
+
+        The others stay visible, so that NCCL can reach them directly.
+        """
+        own = int(os.environ.get("LOCAL_RANK", 0))
+        if own and _ROTATED not in os.environ and not driver_is_initialized():
+            count, listed = self.count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+            gpus = listed.split(",")[:count] if listed else [str(index) for index in range(count)]
+            os.environ.update({"CUDA_VISIBLE_DEVICES": ",".join(gpus[own:] + gpus[:own]), _ROTATED: "1"})
+        return default
+
     def setup(self, local_rank: int, local_ranks: int) -> None:
-        from loomtrain.kernels.varlen import flash_attention, torch_varlen_attn
+        from loomtrain.kernels.cuda import cuda_kernels
 
         super().setup(local_rank, local_ranks)
-        self.torch_device = torch.device("cuda", local_rank)
+        self.torch_device = torch.device("cuda", 0 if _ROTATED in os.environ else local_rank)
         torch.cuda.set_device(self.torch_device)
         self.supports_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
         if self.config.trainer.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
-        elif self.supports_bf16 and (kernel := torch_varlen_attn()):
-            self.kernels = replace(self.kernels, attention=flash_attention(kernel))
+        self.kernels = cuda_kernels(varlen=self.supports_bf16 and not self.config.trainer.deterministic)
+
+    def expect_lengths(self, fixed: bool) -> None:
+        if not fixed:  # cuDNN, which torch prefers on an H100, takes most of a second to plan for each new shape
+            torch.backends.cuda.enable_cudnn_sdp(False)
 
     def seed(self, seed: int) -> None:
         torch.cuda.manual_seed(seed)

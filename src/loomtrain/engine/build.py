@@ -49,6 +49,7 @@ def build(config: Config, inputs: Inputs, mesh: Mesh) -> Run:
 
     size = micro_batch_size_of(config, task.architecture, layout)
     shape = _batch_shape(task, size * task.sequences_in_example, layout.tp, device.portable)
+    device.expect_lengths(fixed=task.full_length and not task.packs)
     torch_private.recompute_elementwise(device.kernels.recompute_elementwise)
     if config.compile.enabled and device.compile_backend:
         wrap_block_halves(model, shape, Compiler(config, cache_for(config, model, shape, mesh, dtype), mesh))

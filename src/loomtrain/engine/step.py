@@ -11,18 +11,19 @@ from torch import Tensor
 
 from loomtrain.data import MicroBatch
 from loomtrain.models.base import Model
-from loomtrain.optim.capturable import CapturableOptimizer
+from loomtrain.optim.optimizers import LegacyAdamW
 from loomtrain.parallel.data_parallel import Buckets
 from loomtrain.parallel.mesh import Mesh
 from loomtrain.parallel.pipeline_parallel import run_pipeline
 from loomtrain.tasks.base import Task
 from loomtrain.utils.rng import derive_seed
+from loomtrain.utils.transfer import to_device
 
 
 class StepResult:
     """Of a global batch. It is the same on every rank, so all ranks take the same decisions.
 
-    It stays on the device until a value is asked for, so that a portable device can finish the whole step first.
+    It stays on the device until a value is asked for, so that the whole step is launched before the host waits.
     """
 
     def __init__(self, values: Tensor) -> None:
@@ -36,7 +37,9 @@ class StepResult:
     gradient_norm = property(lambda self: self._on_host[1])
     tokens = property(lambda self: round(self._on_host[2]))
     stop = property(lambda self: self._on_host[3] > 0)  # some rank was asked to
-    sums = property(lambda self: self._on_host[4:])  # for `Task.unflatten`, if the task has metrics in training
+    # A compile-only run computes arbitrary numbers, hence `abs`.
+    parameter_norm = property(lambda self: math.sqrt(abs(self._on_host[4])))  # after `add_parameter_norm`
+    sums = property(lambda self: self._on_host[5:])  # for `Task.unflatten`, if the task has metrics in training
 
     @property
     def finite(self) -> bool:
@@ -54,6 +57,7 @@ class TrainStep:
     dtype: torch.dtype
     seed: int
     clip: float | None
+    previous: StepResult | None = None
 
     def forward_backward(self, batches: list[MicroBatch], step: int, stop: Callable[[], bool] = bool) -> StepResult:
         """Leave in the buckets the clipped gradient of the global batch's mean loss."""
@@ -65,10 +69,10 @@ class TrainStep:
         # One all-reduce carries all of the step's scalars.
         tokens = sum(batch.real_tokens for batch in batches) * self.reports_loss
         squares = sum(bucket.squared_norm(bucket.gradients[bucket.owned]) for bucket in self.buckets.trainable)
-        from_host = torch.tensor([tokens, stop()], dtype=sums.dtype).to(sums.device)
+        from_host = to_device(torch.tensor([tokens, stop(), 0], dtype=sums.dtype), sums.device)
         sums = sums if self.task.metrics_in_training else sums[:2]
         reduced = self.mesh.world.all_reduce(torch.cat([sums.new_zeros(1) + squares, from_host, sums]))
-        squared_norm, total, count = reduced[0], reduced[3], reduced[4].clamp(min=1)
+        squared_norm, total, count = reduced[0], reduced[4], reduced[5].clamp(min=1)
 
         # The loss was summed, so dividing once here gives each target the same weight however the batch was split.
         norm = squared_norm.sqrt() / count
@@ -82,10 +86,13 @@ class TrainStep:
 
     def optimizer_step(self, result: StepResult, step: Callable[[], Any] | None = None) -> None:
         """After a non-finite result the optimizer changes nothing. `step` is called in place of its own."""
-        if capturable := isinstance(self.optimizer, CapturableOptimizer):
-            self.optimizer.finite = result.values[:2].isfinite().all()
+        if isinstance(self.optimizer, LegacyAdamW) and self.previous and not self.previous.finite:
+            self.optimizer.updates = None
+        self.previous = result
+        if skips_by_itself := hasattr(self.optimizer, "found_inf"):
+            self.optimizer.found_inf = 1 - result.values[:2].isfinite().all().float()
         for bucket in self.buckets.trainable:
-            bucket.master.grad = bucket.gradients[bucket.owned] if capturable or result.finite else None
+            bucket.master.grad = bucket.gradients[bucket.owned] if skips_by_itself or result.finite else None
         (step or self.optimizer.step)()
         for bucket in self.buckets.trainable:
             bucket.all_gather_params()
@@ -95,12 +102,22 @@ class TrainStep:
         """The flattened loss of the global batch, and whether some rank was asked to stop."""
         with torch.no_grad():
             sums = self._run_micro_batches(batches, None)
-        *totals, stopping = self._all_reduce(torch.cat([sums, torch.tensor([float(stop())]).to(sums.device)]))
+        sums = self.mesh.world.all_reduce(torch.cat([sums, to_device(torch.tensor([float(stop())]), sums.device)]))
+        self.mesh.device.mark_step()
+        *totals, stopping = sums.cpu().tolist()
         return totals, stopping > 0
 
-    def parameter_norm(self) -> float:
+    def squared_parameter_norm(self) -> Tensor:
         squares = torch.stack([bucket.squared_norm(bucket.master) for bucket in self.buckets.all]).sum(0, keepdim=True)
-        return math.sqrt(abs(self._all_reduce(squares)[0]))  # a compile-only run computes arbitrary numbers
+        self.mesh.world.all_reduce(squares)
+        self.mesh.device.mark_step()
+        return squares
+
+    def add_parameter_norm(self, result: StepResult) -> None:
+        """Of the updated weights. It joins the step's other figures, so that the host waits only once."""
+        result.values = torch.cat([result.values[:4], self.squared_parameter_norm(), result.values[5:]])
+        vars(result).pop("_on_host", None)  # an optimizer that is not fused has had to read it
+        self.mesh.device.mark_step()
 
     def empty_activations(self, batch: MicroBatch) -> Tensor:
         """A buffer for what passes from one block to the next."""
@@ -111,11 +128,6 @@ class TrainStep:
     def reports_loss(self) -> bool:
         """Of the ranks that work on the same examples, only one adds them to the totals."""
         return self.mesh.tp.rank == 0 and self.mesh.pp.rank == self.mesh.layout.pp - 1
-
-    def _all_reduce(self, values: Tensor) -> list[float]:
-        self.mesh.world.all_reduce(values)
-        self.mesh.device.mark_step()
-        return values.cpu().tolist()
 
     def _run_micro_batches(self, batches: list[MicroBatch], step: int | None) -> Tensor:
         device = self.mesh.device

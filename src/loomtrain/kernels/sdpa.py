@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from loomtrain.data.batch import StaticShape
+from loomtrain.utils.transfer import to_device
 
 # query, key, value as (rows, heads, length, size); a boolean mask or None; causal; dropout
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, bool, float], Tensor]
@@ -41,7 +42,7 @@ class StaticAttention:
         self.causal, self.kernel, self.rows = causal and not static.masked, kernel, static.rows
         self.mask: Tensor | None = None
         if static.masked:
-            ids = torch.from_numpy(np.repeat(np.arange(len(lengths)), lengths).reshape(static.rows, 1, -1)).to(device)
+            ids = to_device(np.repeat(np.arange(len(lengths)), lengths).reshape(static.rows, 1, -1), device)
             self.mask = ids[..., None] == ids[:, :, None]
             if causal:
                 positions = torch.arange(static.length, device=device)
@@ -90,9 +91,9 @@ class PaddedAttention:
             # Padding follows the real tokens, so a causal mask already hides it.
             masked = not (self.causal or real.all())
             self.shapes.append(real.shape)
-            self.masks.append(torch.from_numpy(real[:, None, None]).to(device) if masked else None)
+            self.masks.append(to_device(real[:, None, None], device) if masked else None)
             sources.append((starts[members, None] + np.arange(longest) * real).ravel())
             reals.append(real.ravel())
         to_rows, slots = np.concatenate(sources), np.flatnonzero(np.concatenate(reals))
-        self.to_rows = torch.from_numpy(to_rows).to(device)
-        self.to_tokens = torch.from_numpy(slots[np.argsort(to_rows[slots])]).to(device)
+        self.to_rows = to_device(to_rows, device)
+        self.to_tokens = to_device(slots[np.argsort(to_rows[slots])], device)

@@ -63,7 +63,7 @@ def _refuse_divergence(module: Module, checkpoints: CheckpointManager) -> None:
     """A skipped last step may be one bad batch. Only a validation can show that the model is still sound."""
     run, state = module.run, module.train_state
     loss = state.validation.get("val_loss") if state.validated else None
-    if not math.isfinite(run.train_step.parameter_norm()):
+    if not math.isfinite(run.train_step.squared_parameter_norm().cpu().item()):
         sign = "its weights are not finite"
     elif loss is not None and not math.isfinite(loss):
         sign = "its validation loss is not finite"

@@ -68,12 +68,14 @@ class Module(LightningModule):
         result = run.train_step.forward_backward(batch, train_state.step, self.stop)
         run.train_step.optimizer_step(result, self.optimizers().step)  # type: ignore[union-attr]
         train_state.step += 1
+        logged = train_state.step % run.config.trainer.log_every_n_steps == 0 or train_state.step == run.total_steps
+        if run.config.exp_manager.log_parameter_norm and logged:
+            run.train_step.add_parameter_norm(result)
         self.interrupted = result.stop
         self._note_skip(result)
         if self.first_step_seconds is None:
             run.device.after_first_step()
 
-        logged = train_state.step % run.config.trainer.log_every_n_steps == 0 or train_state.step == run.total_steps
         train_state.metrics = self._metrics(result, rate, logged)
         if logged:
             self._log(train_state.metrics)
@@ -126,7 +128,7 @@ class Module(LightningModule):
         if run.config.exp_manager.log_gradient_norm:
             metrics["gradient_norm"] = result.gradient_norm
         if run.config.exp_manager.log_parameter_norm and logged:
-            metrics["parameter_norm"] = run.train_step.parameter_norm()
+            metrics["parameter_norm"] = result.parameter_norm
 
         before, self._step_ended = self._step_ended, time.perf_counter()
         seconds = self._step_ended - before

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from loomtrain.families.architecture import Architecture
+from loomtrain.utils.transfer import to_device
 
 
 def rope_tables(architecture: Architecture, positions: Tensor) -> tuple[Tensor, Tensor]:
-    angles = positions[:, None, None] * _frequencies(architecture).to(positions.device)
+    angles = positions[:, None, None] * to_device(_frequencies(architecture), positions.device)
     return angles.cos(), angles.sin()
 
 

@@ -12,7 +12,7 @@ State = dict[str, Tensor]
 class CapturableOptimizer(torch.optim.Optimizer):
     """The state has torch's names, so a checkpoint passes between this and the optimizer that it stands for."""
 
-    finite: Tensor  # false skips this step
+    found_inf: Any = None  # a tensor, as torch's fused optimizers have it: 1 skips this step
 
     def __init__(self, groups: list[dict[str, Any]], name: str, lr: float, betas: Any, eps: float, momentum: Any):
         super().__init__(groups, {"lr": lr})
@@ -21,15 +21,15 @@ class CapturableOptimizer(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         loss = closure() if closure else None
-        rule = self._sgd if self.name == "sgd" else self._adam
+        rule, skip = self._sgd if self.name == "sgd" else self._adam, self.found_inf > 0
         for group in self.param_groups:
             # Not a scalar: XLA would build one that is 0 or 1 into the graph.
-            rate = torch.tensor([group["lr"]]).to(self.finite.device)
+            rate = torch.tensor([group["lr"]]).to(self.found_inf.device)
             for master in group["params"]:
                 state = self.state[master] = self.state[master] or self._initial_state(master)
                 weights, new_state = rule(master, state, rate, group["weight_decay"])
                 for old, new in ((master, weights), *((state[kind], value) for kind, value in new_state.items())):
-                    old.copy_(torch.where(self.finite, new, old))
+                    old.copy_(torch.where(skip, old, new))
         return loss
 
     def _initial_state(self, master: Tensor) -> State:

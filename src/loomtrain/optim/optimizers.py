@@ -16,22 +16,30 @@ class LegacyAdamW(torch.optim.AdamW):
     That is torch's AdamW without decay and with a rescaled eps, followed by the decay.
     """
 
+    found_inf: Any = None
+
     def __init__(self, params: Any, lr: float, betas: Any, eps: float, weight_decay: float = 0.0) -> None:
         super().__init__(params, lr, betas, eps, weight_decay, fused=True)
         for group in self.param_groups:
             group.update(late_decay=group["weight_decay"], weight_decay=0.0)
+        self.updates: float | None = None  # counted on the host, so as not to wait for the device; None recounts
         self.register_step_pre_hook(LegacyAdamW._rescale_eps)
         self.register_step_post_hook(LegacyAdamW._decay)
 
     def _rescale_eps(self: Any, *_: Any) -> None:
-        step = 1 + next((float(state["step"]) for state in self.state.values() if state), 0)
+        if self.updates is None:
+            self.updates = next((float(state["step"]) for state in self.state.values() if state), 0)
+        self.updates += 1
         for group in self.param_groups:
-            group["eps"] = self.defaults["eps"] / (1 - group["betas"][1] ** step) ** 0.5
+            group["eps"] = self.defaults["eps"] / (1 - group["betas"][1] ** self.updates) ** 0.5
 
     def _decay(self: Any, *_: Any) -> None:
         for group in self.param_groups:
-            for master in (master for master in group["params"] if master.grad is not None):
-                master.mul_(1 - group["lr"] * group["late_decay"])
+            kept = 1 - group["lr"] * group["late_decay"]
+            if kept != 1 and group["params"]:
+                kept = kept if self.found_inf is None else torch.where(self.found_inf > 0, 1.0, kept)
+                for master in group["params"]:
+                    master.mul_(kept)
 
 
 def _fused_adam(groups: list[dict[str, Any]], lr: float, betas: Any, eps: float) -> Any:
@@ -80,4 +88,10 @@ def create_optimizer(optim: Optim, buckets: list[Bucket], portable: bool) -> tor
     given["fused"] = optim.name in ("adamw", "adam", "sgd") or None
     kind = _KINDS[optim.name]
     accepted = inspect.signature(kind).parameters
-    return kind(groups, optim.lr, **{name: each for name, each in given.items() if each and name in accepted})
+    optimizer = kind(groups, optim.lr, **{name: each for name, each in given.items() if each and name in accepted})
+    if given["fused"]:
+        optimizer.found_inf = None  # a fused update skips a step by this tensor, so the host need not read the loss
+    if optim.name == "sgd" and optim.momentum:  # torch would leave it uninitialized if the first step is skipped
+        for bucket in buckets:
+            optimizer.state[bucket.master]["momentum_buffer"] = torch.zeros_like(bucket.master)
+    return optimizer

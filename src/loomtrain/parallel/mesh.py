@@ -42,6 +42,7 @@ class Mesh:
         ends = pairs[-1] if pairs else self._new_pairs([layout.pp - 1])
         self.embedding = ends if rank in (line[0], line[-1]) else self.alone
         self.cpu = self._new_store_group()
+        self.tp_cpu = self.cpu.subgroup("tp", self.tp.ranks) if isinstance(self.cpu, StoreGroup) else self.alone
         self.checkpoint = self._new_store_group()  # for the thread of an async save
 
     def _new_pairs(self, stages: Iterable[int]) -> Group:

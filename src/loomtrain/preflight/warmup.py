@@ -15,8 +15,8 @@ def compile_warmup(run: Run, stop: PreemptionSignal) -> int:
     scores_first = allocate_reference(run)
     for step in range(_STEPS):
         run.set_learning_rate(step)
-        train_step.optimizer_step(train_step.forward_backward(run.training_batch(step), step, stop))
-    train_step.parameter_norm()
+        train_step.optimizer_step(result := train_step.forward_backward(run.training_batch(step), step, stop))
+    train_step.add_parameter_norm(result)
     if has_validation(run.config) or scores_first:
         train_step.evaluate(run.training_batch(0), stop)  # every micro-batch has the same shape
     stop.heartbeat(False)

@@ -16,6 +16,7 @@ from loomtrain.data.token_cache import TRUNCATED
 from loomtrain.tasks.base import Loss, Metric
 from loomtrain.tasks.chat_base import ChatTask
 from loomtrain.utils.lazy import torch
+from loomtrain.utils.transfer import to_device
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -102,5 +103,5 @@ class Dpo(Preference):
         if self.measuring:
             self.reference[batch.numbers] = scores.flatten().cpu()[: len(batch.numbers)]
         reference = torch.nn.functional.pad(self.reference[batch.numbers], (0, scores.numel() - len(batch.numbers)))
-        rewards = self.settings.kl_beta * (scores - reference.view(-1, 2).to(scores.device))
+        rewards = self.settings.kl_beta * (scores - to_device(reference.view(-1, 2), scores.device))
         return -torch.nn.functional.logsigmoid(rewards[:, 0] - rewards[:, 1]), rewards

@@ -88,6 +88,24 @@ def inductor_then(instead: Callable[..., Any]) -> Callable[..., Any]:
     return backend
 
 
+def watched_backend(name: str, report: Callable[[Exception | None], None]) -> Callable[..., Any]:
+    """A backend that compiles as the named one does, and reports each graph's outcome before the graph runs."""
+    from torch._dynamo.exc import RestartAnalysis
+
+    def backend(graph: Any, inputs: Any) -> Any:
+        try:
+            compiled = torch._dynamo.lookup_backend(name)(graph, inputs)
+        except RestartAnalysis:  # no failure: the graph comes again
+            raise
+        except Exception as error:
+            report(error)
+            raise
+        report(None)
+        return compiled
+
+    return backend
+
+
 def compiler_error() -> type[Exception]:
     """The base of what a backend's failure is raised as."""
     from torch._dynamo.exc import ShortenTraceback
