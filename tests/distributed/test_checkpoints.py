@@ -22,6 +22,7 @@ from safetensors.torch import load_file
 from loomtrain.checkpoint import tensors as tensors_module
 from loomtrain.checkpoint.hf.export import export
 from loomtrain.checkpoint.manager import CheckpointManager, open_checkpoint
+from loomtrain.checkpoint.manifest import FORMAT
 from loomtrain.checkpoint.state import Checkpoint
 from loomtrain.checkpoint.tensors import TensorReader, save_tensors
 from loomtrain.collectives.group import ALONE
@@ -259,16 +260,19 @@ def test_export_needs_only_the_checkpoint_and_can_write_shards(dp2_tp2, tmp_path
     assert_identical(load("llama", "shards").state_dict(), load("llama", "out").state_dict())
 
 
-def test_a_checkpoint_of_format_1_still_opens_and_trains_on():
-    """The fixture must never be made again: it stands for what users have stored."""
+@pytest.mark.parametrize("number", range(1, FORMAT + 1))
+def test_a_checkpoint_of_every_format_still_opens_and_trains_on(number):
+    """The fixtures, all of one run, must never be made again: they stand for what users have stored."""
+    stored = FORMAT_1.with_name(f"format-{number}") / "step-2"
+    assert json.loads((stored / "manifest.json").read_text())["format"] == number
     expected = json.loads((FORMAT_1 / "expected.json").read_text())
     data = f"data.train_dir={FORMAT_1}/rows.jsonl"
     output = command(
-        "train", FORMAT_1 / "run.yaml", data, f"{FROM}={FORMAT_1}/step-2", "exp_manager.explicit_log_dir=run"
+        "train", FORMAT_1 / "run.yaml", data, f"{FROM}={stored}", "exp_manager.explicit_log_dir=run"
     )
     assert "differs" not in output
     assert [line["reduced_train_loss"] for line in metrics("run")] == pytest.approx(expected["losses"], rel=1e-5)
-    command("export", FORMAT_1 / "step-2", "out")
+    command("export", stored, "out")
     logits = load("llama", "out")(torch.tensor([[1, 2, 3]])).logits[0, -1]
     assert_rounding(logits, expected["logits"])
 
