@@ -87,11 +87,12 @@ def first_rank(config, ranks, port, sent, folder, traced):
     def end(phase):
         nonlocal since
         peak = tracemalloc.get_traced_memory()[1]
-        figures[phase] = time.process_time() - since, peak, len(opened), psutil.Process().num_fds()
+        figures[phase] = time.process_time() - since, peak, len(opened), psutil.Process().num_fds() - inherited
         opened.clear()
         tracemalloc.reset_peak()
         since = time.process_time()
 
+    inherited = psutil.Process().num_fds()
     if traced:
         tracemalloc.start()
     since = time.process_time()
@@ -124,12 +125,12 @@ def main():
             pass
         sent = forked(placements_of_peers, config, ranks, server.port)
         with scratch() as folder:
-            timed, traced = (
-                forked(first_rank, config, ranks, server.port, sent, folder / str(trace), trace)
-                for trace in (False, True)
+            traced, *timed = (
+                forked(first_rank, config, ranks, server.port, sent, folder / str(turn), turn == 0) for turn in range(4)
             )
-        for phase, (seconds, _, opened, held) in timed.items():
-            print(f"{ranks:5}  {phase:8} {seconds:8.2f} {traced[phase][1] / 1e6:7.1f} {opened:13} {held:11}", flush=True)
+        for phase, (_, peak, opened, held) in traced.items():
+            seconds = min(each[phase][0] for each in timed)
+            print(f"{ranks:5}  {phase:8} {seconds:8.2f} {peak / 1e6:7.1f} {opened:13} {held:11}", flush=True)
 
 
 if __name__ == "__main__":

@@ -267,9 +267,7 @@ def test_a_checkpoint_of_every_format_still_opens_and_trains_on(number):
     assert json.loads((stored / "manifest.json").read_text())["format"] == number
     expected = json.loads((FORMAT_1 / "expected.json").read_text())
     data = f"data.train_dir={FORMAT_1}/rows.jsonl"
-    output = command(
-        "train", FORMAT_1 / "run.yaml", data, f"{FROM}={stored}", "exp_manager.explicit_log_dir=run"
-    )
+    output = command("train", FORMAT_1 / "run.yaml", data, f"{FROM}={stored}", "exp_manager.explicit_log_dir=run")
     assert "differs" not in output
     assert [line["reduced_train_loss"] for line in metrics("run")] == pytest.approx(expected["losses"], rel=1e-5)
     command("export", stored, "out")

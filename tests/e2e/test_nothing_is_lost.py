@@ -7,6 +7,7 @@ import signal
 from pathlib import Path
 from types import SimpleNamespace
 
+import fsspec
 import pytest
 import yaml
 from helpers.faults import callbacks, fault
@@ -19,7 +20,9 @@ from pytorch_lightning.loggers import CSVLogger
 from safetensors.torch import load_file, save_file
 
 from loomtrain import cli
-from loomtrain.errors import INTERRUPTED
+from loomtrain.checkpoint.claim import claimed
+from loomtrain.errors import INTERRUPTED, UserError
+from loomtrain.utils.storage import Folder
 
 MONITOR = "exp_manager.checkpoint_callback_params.monitor=val_loss"
 
@@ -218,3 +221,10 @@ def test_wandb_and_mlflow_get_the_config_and_all_metrics_in_one_run(zoo, tmp_pat
     [run] = client.search_runs([each.experiment_id for each in client.search_experiments()])
     assert [each.value for each in client.get_metric_history(run.info.run_id, "reduced_train_loss")] == losses
     assert (run.data.params["seed"], run.info.status) == ("77", "FINISHED")
+
+
+def test_a_store_that_ignores_deletes_is_refused_before_training(monkeypatch):
+    """As s3fs does without the DeleteObject permission."""
+    monkeypatch.setattr(fsspec.get_filesystem_class("memory"), "rm", lambda *_, **__: None)
+    with pytest.raises(UserError, match="cannot be deleted"), claimed(Folder("memory://kept"), {"run_dir": None}):
+        pass
