@@ -1,7 +1,7 @@
 """The errors that reach a user as a message, and the exit status of each outcome."""
 
 from collections.abc import Iterable, Sequence
-from difflib import get_close_matches
+from difflib import SequenceMatcher
 
 FAILED = 1
 MISTAKE = 2
@@ -28,10 +28,18 @@ def refuse(problems: Sequence[str]) -> None:
 
 
 def suggest(word: str, known: Iterable[str], prefix: str = "") -> str:
-    """The fix for a name that is not known: the nearest one, or else all of them."""
-    names = sorted(known)
-    near = get_close_matches(word, names, n=1)
-    return f"Did you mean {prefix}{near[0]}?" if near else f"Use one of: {', '.join(names)}."
+    """The fix for a name that is not known: the one that it is a slip for, or else all of them."""
+
+    def closeness(name: str) -> float:
+        if sorted(filter(str.isdigit, name)) != sorted(filter(str.isdigit, word)):
+            return 0.0  # tp4 is no slip for tp8
+        written, lower = word.lower()[:200], name.lower()
+        return max(SequenceMatcher(None, written, lower).ratio(), 0.7 * (len(written) > 3 and written in lower))
+
+    scores = {name: closeness(name) for name in sorted(known)}
+    best = max([0.6, *scores.values()])
+    near = [name for name, score in scores.items() if score == best]  # gpu is as near to cpu as to tpu
+    return f"Did you mean {prefix}{near[0]}?" if len(near) == 1 else f"Use one of: {', '.join(scores)}."
 
 
 def short_list(names: Iterable[object], most: int = 6) -> str:

@@ -20,7 +20,7 @@ def examples() -> str:
     recipes = [
         f"  {path.stem:22}{path.read_text().splitlines()[0].lstrip('# ')}" for path in sorted(CONF.glob("*.yaml"))
     ]
-    example = "loomtrain train smollm2_135m data.train_dir=my.txt data.val_dir=null trainer.max_steps=100"
+    example = "loomtrain train smollm2_135m data.train_dir=my.txt data.val_fraction=0.05 trainer.max_steps=100"
     return "\n".join(["example:", f"  {example}", "", "recipes:", *recipes])
 
 

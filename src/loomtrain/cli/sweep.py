@@ -9,12 +9,10 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException
-
 from loomtrain.config import Config
 from loomtrain.config.fingerprint import fingerprint
 from loomtrain.config.load import load_checked
+from loomtrain.config.overrides import swept
 from loomtrain.config.registry import validation_metrics
 from loomtrain.engine.run_dir import experiment_dir
 from loomtrain.errors import FAILED, INTERRUPTED, Interrupted, RunError, UserError
@@ -60,15 +58,8 @@ def sweep(
 
 def _choices(override: str) -> list[str]:
     key, _, text = override.partition("=")
-    try:
-        parsed = OverridesParser.create().parse_override(f"key={text}")
-    except HydraException:
-        return [override]  # a path or a template, which is taken as typed
-    if not parsed.is_sweep_override():
-        return [override]
-    if not (parsed.is_choice_sweep() or parsed.is_range_sweep()):
-        raise UserError(f"{override} cannot be swept. List the values with commas, or write range(START,STOP).")
-    return [f"{key}={value}" for value in islice(parsed.sweep_string_iterator(), _MOST_RUNS + 1)]
+    choices = list(islice(swept(key, text), _MOST_RUNS + 1))
+    return [override] if choices == [text] else [f"{key}={choice}" for choice in choices]
 
 
 def _in_own_directory(config: Config, title: str) -> Config:

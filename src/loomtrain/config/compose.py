@@ -3,17 +3,15 @@
 import os
 from collections.abc import Container, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-import yaml
-from hydra import compose as hydra_compose
-from hydra import initialize_config_dir
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import GrammarParseError, InterpolationKeyError, OmegaConfBaseException
 
-from loomtrain.config.parse import options, settings, to_plain
+from loomtrain.config import yaml_file
+from loomtrain.config.interpolation import literal, resolve
+from loomtrain.config.overrides import value_from
+from loomtrain.config.parse import nearest, settings, to_plain
 from loomtrain.config.schema import SIZE_KEYS, Config
 from loomtrain.errors import UserError, suggest
 
@@ -30,44 +28,47 @@ _GROUPS = {
     "precision": ["precision"],
     "launcher": ["launcher.name"],
 }
+_OUTSIDE_THE_GROUP = {"model": "model.pretrained", "data": "data.train_dir"}
 _SECTIONS = {"", *_GROUPS, *to_plain(Config())}
-_TEXT_KEYS = {key for key, member, _ in settings() if str in options(member.type)}
-
-OmegaConf.register_new_resolver("multiply", lambda a, b: a * b, replace=True)
+_ABSENT: Any = object()
 
 
 def find(name: str) -> Path:
-    """The file that a name under conf/, or a path with or without `.yaml`, stands for."""
+    """The file that a name under conf/, or a path with or without its suffix, stands for."""
     if path := exists(name):
         return path
+    if os.path.isdir(name):  # noqa: PTH112
+        inside = exists(f"{name}/config")
+        raise UserError(f"{name} is a folder. Name a YAML file{f', such as {inside}' if inside else '.'}")
     recipes = [recipe.stem for recipe in CONF.glob("*.yaml")]
     raise UserError(f"There is no config file or recipe named {name}. {suggest(Path(name).stem, recipes)}")
 
 
 def exists(name: str) -> Path | None:
-    path = os.path.expanduser(name)  # noqa: PTH111
-    candidates = (path, f"{path}.yaml", CONF / name, CONF / f"{name}.yaml")
+    stems = os.path.expanduser(name), CONF / name  # noqa: PTH111
+    candidates = (f"{stem}{suffix}" for stem in stems for suffix in ("", *yaml_file.SUFFIXES))
     return next((Path(each).absolute() for each in candidates if os.path.isfile(each)), None)  # noqa: PTH113
 
 
 def compose(path: Path, overrides: Sequence[str], problems: dict[str, str]) -> dict[str, Any]:
     pairs = [(key.lstrip("+"), text) for key, _, text in (override.partition("=") for override in overrides)]
-    own_groups = {key: text for key, text in pairs if key not in _SECTIONS and (path.parent / key).is_dir()}
+    own_groups = {key: text for key, text in pairs if _is_own_group(key, path.parent)}
+    replaced = {key for key, text in pairs if key in _GROUPS and not text.startswith("{")}
+    choices = [override for override, (key, _) in zip(overrides, pairs, strict=True) if key in own_groups]
+    values, _ = _read(path, choices, replaced)
+    values.setdefault("name", literal(path.stem))
+    if isinstance(values.get("launcher"), str):  # as on the command line
+        values["launcher"] = {"name": values["launcher"]}
+    for key, text in sorted(pairs, key=lambda pair: pair[0] not in _GROUPS):
+        try:
+            if key not in own_groups:
+                _override(values, key, text, path.parent)
+        except UserError as error:
+            problems[key] = str(error)
     try:
-        replaced = {key for key, text in pairs if key in _GROUPS and not text.startswith("{")}
-        values = _read(path, [f"{key}={text}" for key, text in own_groups.items()], replaced)
-        values.setdefault("name", path.stem)
-        if isinstance(values.get("launcher"), str):  # as on the command line
-            values["launcher"] = {"name": values["launcher"]}
-        for key, text in sorted(pairs, key=lambda pair: pair[0] not in _GROUPS):
-            try:
-                if key not in own_groups:
-                    _override(values, key, text, path.parent)
-            except UserError as error:
-                problems[key] = str(error)
         return _resolve(values)
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, UnicodeError) as error:
-        raise UserError(f"{path} cannot be read as a config. Correct this:\n{str(error).strip()}") from error
+    except (OmegaConfBaseException, UserError, RecursionError) as error:
+        raise yaml_file.unreadable(path, _explained(error)) from error
 
 
 def put(values: dict[str, Any], key: str, value: Any) -> None:
@@ -90,47 +91,58 @@ def take(values: Any, key: str, default: Any = None) -> Any:
     return values.pop(name, default) if isinstance(values, dict) else default
 
 
-def _read(path: Path, overrides: Sequence[str] = (), without: Container[str] = ()) -> dict[str, Any]:
-    """`without` names groups to leave out of the file's defaults list."""
-    loaded = OmegaConf.load(path)
-    if not isinstance(loaded, DictConfig) or not loaded:
+def _is_own_group(key: str, folder: Path) -> bool:
+    return key not in _SECTIONS and os.path.isdir(folder / key) and bool(yaml_file.files_in(folder / key))  # noqa: PTH112
+
+
+def _read(path: Path, choices: Sequence[str] = (), without: Container[str] = ()) -> tuple[dict[str, Any], str | None]:
+    """The values and the package. `choices` are of the user's own groups, and `without` names groups to leave out."""
+    values, package = yaml_file.read(path)
+    if not values:
         raise UserError(f"{path} holds no settings. Write keys such as `trainer:` and `data:` in it.")
-    if "defaults" in loaded:
-        entries = [entry for entry in loaded.defaults or () if isinstance(entry, DictConfig)]
-        overrides = [*overrides, *(f"~{group!s}" for entry in entries for group in entry if group in without)]
-        with initialize_config_dir(str(path.parent), version_base="1.3"):
-            loaded = hydra_compose(path.name, [f"hydra.searchpath=['file://{CONF}']", *overrides])
-    return cast(dict[str, Any], OmegaConf.to_container(loaded))
+    if "defaults" not in values and not choices:
+        return values, package
+    entries = values.setdefault("defaults", ["_self_"])
+    if not isinstance(entries, list):
+        raise yaml_file.unreadable(path, "`defaults` must be a list, such as [{model: tiny_llama}, _self_].")
+    groups = [group for entry in entries if isinstance(entry, dict) for group in entry]
+    choices = [each.lstrip("+") if each.lstrip("+").partition("=")[0] in groups else each for each in choices]
+    overrides = [*choices, *(f"~{group}" for group in groups if group in without)]
+    try:
+        merged = yaml_file.with_defaults(values, [path.parent, CONF], overrides)
+    except AssertionError as error:  # Hydra's answer to some entries
+        raise yaml_file.unreadable(path, "An entry of `defaults` is not `GROUP: NAME` or a name.") from error
+    except (HydraException, OmegaConfBaseException, UserError, OSError, ValueError) as error:
+        cause = _explained(error.__cause__ if not str(error) and error.__cause__ else error)
+        raise yaml_file.unreadable(path, cause.partition("Config search path")[0]) from error
+    return merged | ({"hydra": None} if "hydra" in values else {}), package
+
+
+def _explained(error: BaseException) -> str:
+    is_about_text = isinstance(error, GrammarParseError | InterpolationKeyError)
+    return str(error).strip() + "\nIf the ${ is part of a text, write it as \\${." * is_about_text
 
 
 def _override(values: dict[str, Any], key: str, text: str, folder: Path) -> None:
     if key.startswith("~"):
-        take(values, key[1:])
+        is_known = any(f"{known}.".startswith(f"{key[1:]}.") for known, _, _ in settings())
+        if take(values, key[1:], _ABSENT) is _ABSENT and not is_known:
+            raise UserError(f"{key} removes nothing, as there is no such key. {nearest(key[1:], None)}")
     elif not text:
-        raise UserError(f"{key} has no value. Write {key}=VALUE, or {key}=null.")
+        raise UserError(f"{key} has no value. Write {key}=VALUE, with no space around the =.")
     elif key in _GROUPS and not text.startswith("{"):
-        choices = {file.stem: file for root in (CONF, folder) for file in (root / key).glob("*.yaml")}
+        choices = yaml_file.files_in(CONF / key) | yaml_file.files_in(folder / key)
         if text not in choices:
-            raise UserError(f"{key}={text} is not in the group {key}. {suggest(text, choices, key + '=')}")
+            is_source = key in _OUTSIDE_THE_GROUP and (any(mark in text for mark in "/:") or os.path.exists(text))  # noqa: PTH110
+            fix = f"Did you mean {_OUTSIDE_THE_GROUP[key]}={text}?" if is_source else suggest(text, choices, key + "=")
+            raise UserError(f"{key}={text} is not in the group {key}. {fix}")
         for cleared in _GROUPS[key]:
             take(values, cleared)
-        chosen = _read(choices[text])
-        for name, value in (chosen if "@package _global_" in choices[text].read_text() else {key: chosen}).items():
-            put(values, name, value)
+        chosen, package = _read(choices[text])
+        for name, value in (chosen if package == "_global_" else {key: chosen}).items():
+            put(values, str(name), value)
     else:
-        put(values, key, _value(key, text))
-
-
-def _value(key: str, text: str) -> Any:
-    if key in _TEXT_KEYS and text != "null" and (text[0] not in "'\"{[" or key == "data.chat_template"):
-        return text  # as typed: a path may hold `=`, commas and spaces, and a column may be named 007
-    try:
-        override = OverridesParser.create().parse_override(f"key={text}")
-    except HydraException as error:
-        raise UserError(f"{key}={text} cannot be read as a value. Quote it: \"{key}='{text}'\".") from error
-    if override.is_sweep_override():
-        raise UserError(f"{key}={text} has several values. Give one, or write a list as [{text}].")
-    return override.value()
+        put(values, key, value_from(key, text))
 
 
 def _resolve(values: dict[str, Any]) -> dict[str, Any]:
@@ -144,4 +156,4 @@ def _resolve(values: dict[str, Any]) -> dict[str, Any]:
             return {name: given(resolved.get(name, item), item) for name, item in original.items()}
         return resolved
 
-    return given(OmegaConf.to_container(OmegaConf.create(full), resolve=True, throw_on_missing=True), values)
+    return given(resolve(full), values)

@@ -38,6 +38,8 @@ def is_hugging_face(source: str | None) -> bool:
 
 def _config_json(config: Config) -> dict[str, Any]:
     model = config.model
+    if model.pretrained and not is_hugging_face(model.pretrained):
+        _refuse_our_own_folders(Path(model.pretrained))
     if model.pretrained and (is_hugging_face(model.pretrained) or model.model_config is None):
         if Path(model.pretrained).is_absolute() and not Path(model.pretrained).is_dir():
             raise UserError(f"model.pretrained={model.pretrained} is not a folder. Name a model's folder or Hub name.")
@@ -52,6 +54,16 @@ def _config_json(config: Config) -> dict[str, Any]:
     if not path.exists():
         raise UserError(f"model.model_config={path} does not exist. Name a model's config.json.")
     return read_json(path / "config.json" if path.is_dir() else path)
+
+
+def _refuse_our_own_folders(folder: Path) -> None:
+    if (folder / "model/config.json").exists():
+        raise UserError(f"model.pretrained={folder} is a run's directory. Use model.pretrained={folder / 'model'}")
+    if (folder / "manifest.json").exists() or any(folder.glob("checkpoints/step-*")) or any(folder.glob("step-*")):
+        raise UserError(
+            f"model.pretrained={folder} holds checkpoints, not a model. Run `loomtrain export {folder} OUT`, "
+            "and use model.pretrained=OUT."
+        )
 
 
 def seq_length_of(config: Config, architecture: Architecture) -> int:
@@ -102,7 +114,7 @@ def max_seconds_of(config: Config) -> float:
     text = config.trainer.max_time
     if text is None:
         return float("inf")
-    if not re.fullmatch(r"\d+:\d+:\d+:\d+", text):
+    if not re.fullmatch(r"\d{1,9}(:\d{1,9}){3}", text):
         raise UserError(f"trainer.max_time={text} is not a duration. Write DD:HH:MM:SS, in quotes in a YAML file.")
     return sum(int(part) * unit for part, unit in zip(text.split(":"), (86400, 3600, 60, 1), strict=True))
 
@@ -127,10 +139,13 @@ def splits_of(config: Config) -> tuple[float, float]:
     return shares[0] / sum(shares), shares[1] / sum(shares)
 
 
-def has_validation(config: Config) -> bool:
+def has_validation_data(config: Config) -> bool:
     data = config.data
-    given = splits_of(config)[1] if data.data_prefix else data.val_dir or data.val_fraction
-    return bool(given and config.trainer.limit_val_batches)
+    return bool(splits_of(config)[1] if data.data_prefix else data.val_dir or data.val_fraction)
+
+
+def has_validation(config: Config) -> bool:
+    return has_validation_data(config) and bool(config.trainer.limit_val_batches)
 
 
 def tokenizer_source_of(config: Config) -> str | None:

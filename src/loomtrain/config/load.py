@@ -4,15 +4,16 @@ import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
 
 from omegaconf import OmegaConf
 
 from loomtrain.config.compose import compose, find
+from loomtrain.config.effects import ignored_keys
+from loomtrain.config.interpolation import literal
 from loomtrain.config.nxdt import translate
 from loomtrain.config.parse import parse, to_plain
 from loomtrain.config.schema import Config
-from loomtrain.config.validate import ignored_keys, problems_of
+from loomtrain.config.validate import problems_of
 from loomtrain.errors import refuse
 
 DEFAULT = "quickstart"
@@ -29,20 +30,24 @@ def load_config(name_or_path: str | os.PathLike[str] = DEFAULT, overrides: Seque
 def load_checked(name: str, overrides: Sequence[str], check: Callable[[Config], Iterable[str]]) -> Config:
     """Each command has its own needs; `check` gives the problems that it finds."""
     bad: dict[str, str] = {}
-    file = translate(compose(find(name), overrides, bad), bad)
+    path = find(name)
+    file = translate(compose(path, overrides, bad), bad)
     config: Config = parse(Config, file.values, bad)
+    problems: list[str] = []
+    try:
+        problems.extend(check(config))
+    except OSError as error:  # a name that is too long, or a folder that may not be entered
+        problems.append(f"{str(error.filename)[:200]} cannot be read: {error.strerror}. Check the path.")
     # A bad value was replaced by its default, and what that default clashes with would only mislead.
-    clashes = [each for each in check(config) if not any(re.search(rf"{re.escape(key)}[= ]", each) for key in bad)]
+    clashes = [each for each in problems if not any(re.search(rf"{re.escape(key)}[= ]", each) for key in bad)]
     refuse([*bad.values(), *clashes])
-    if ignored := file.ignored + ignored_keys(config):
+    if path.stem in (config.name, "config"):  # the file's name, or the one that a run's config.yaml records
+        file.implied.add("name")
+    ignored = file.ignored + ignored_keys(replace(config, accounted_for=frozenset(file.implied)))
+    if ignored:
         file.notices.append(f"These keys have no effect here: {', '.join(ignored)}.")
-    return replace(config, notices=tuple(file.notices))
+    return replace(config, notices=tuple(file.notices), accounted_for=frozenset({*file.implied, *ignored}))
 
 
 def to_yaml(config: Config) -> str:
-    def literal(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {name: literal(item) for name, item in value.items()}
-        return value.replace("${", "\\${") if isinstance(value, str) else value
-
     return OmegaConf.to_yaml(literal(to_plain(config)))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, get_args
 
 from loomtrain.config.compose import put, take
+from loomtrain.config.derive import is_hugging_face
 from loomtrain.config.parse import members, shown
 from loomtrain.config.registry import resolve_accelerator
 from loomtrain.config.schema import Peft, Recomputed
@@ -67,6 +68,7 @@ class Translation:
     values: dict[str, Any]
     problems: dict[str, str]
     ignored: list[str] = field(default_factory=list)
+    implied: set[str] = field(default_factory=set)  # keys that are set here, and not by the user
     notices: list[str] = field(default_factory=list)
 
     def drop(self, key: str) -> None:
@@ -91,6 +93,7 @@ class Translation:
     def default(self, key: str, value: Any) -> None:
         if self.get(key) is None:
             put(self.values, key, value)
+            self.implied.add(key)
 
 
 def translate(values: dict[str, Any], problems: dict[str, str]) -> Translation:
@@ -114,13 +117,16 @@ def translate(values: dict[str, Any], problems: dict[str, str]) -> Translation:
     for section, names in _WITHOUT_EFFECT.items():
         for name in names.split():
             file.drop(f"{section}.{name}")
+    file.drop("hydra")
     if file.get("model.fusions") == {}:
         take(values, "model.fusions")
     return file
 
 
 def _neuron(file: Translation) -> None:
-    for key in _NEURON.split():
+    collected = file.get("neuron")
+    file.implied.add("neuron")  # its keys are named one by one
+    for key in [*(f"neuron.{name}" for name in (collected if isinstance(collected, dict) else ())), *_NEURON.split()]:
         if (value := take(file.values, key)) is not None:
             put(file.values, "neuron", {(name := key.rpartition(".")[2]): value})
             passes = name in NEURON_VARIABLES or name == "compiler_flags"
@@ -133,7 +139,7 @@ def _find_keys(values: Any, name: str, prefix: str = "") -> Iterator[str]:
     for key, value in list(values.items()) if isinstance(values, dict) else ():
         if key == name:
             yield prefix + name
-        elif key not in ("model_config", "neuron"):
+        elif key not in ("model_config", "neuron", "chat_template_kwargs"):
             yield from _find_keys(value, name, f"{prefix}{key}.")
 
 
@@ -177,6 +183,9 @@ def _megatron_model(file: Translation) -> None:
     if other := [name for name, value in chosen.items() if value != _LLAMA_OR_GPT[name][0]]:
         file.lacks(f"model.{other[0]}", chosen[other[0]], "a GPT model")
     hf: dict[str, Any] = {"model_type": "llama"}
+    if file.get("model.model_config") or is_hugging_face(str(file.get("model.pretrained") or "")):
+        for name in _MEGATRON_KEYS:
+            file.drop(f"model.{name}")
     for name, (key, default) in _MEGATRON_KEYS.items():
         hf[key] = value = take(file.values, f"model.{name}", default)
         if type(value) not in ((bool,) if isinstance(default, bool) else (int, float)) or value < 0:
@@ -220,7 +229,11 @@ def _training(file: Translation) -> None:
     if isinstance(limit := file.get("trainer.max_time"), dict) and set(limit) <= set(units):
         put(file.values, "trainer.max_time", ":".join(str(limit.get(unit, 0)) for unit in units))
     for name, kind in (("wandb", "WandbLogger"), ("mlflow", "MLFlowLogger")):
-        arguments = take(file.values, f"exp_manager.{name}_logger_kwargs") or {}
-        if take(file.values, f"exp_manager.create_{name}_logger"):
+        key, loggers = f"exp_manager.{name}_logger_kwargs", file.get("trainer.loggers") or []
+        if not take(file.values, f"exp_manager.create_{name}_logger"):
+            file.drop(key)
+        elif not isinstance(arguments := take(file.values, key) or {}, dict):
+            file.problems[key] = f"{key}={shown(arguments)} is not allowed. Give a mapping."
+        elif isinstance(loggers, list):
             entry = {"_target_": f"pytorch_lightning.loggers.{kind}", **arguments}
-            put(file.values, "trainer.loggers", [*(file.get("trainer.loggers") or ()), entry])
+            put(file.values, "trainer.loggers", [*loggers, entry])

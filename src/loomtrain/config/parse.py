@@ -5,14 +5,18 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import Field, fields, is_dataclass
+from functools import reduce
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
+from loomtrain.config.advice import meant
+from loomtrain.config.registry import ALIGNMENT_TASKS
 from loomtrain.config.schema import Config
 from loomtrain.errors import suggest
 
 _NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", NoneType: "null"}
-_BOUNDS = {"least": "{} or more", "above": "above {}", "below": "below {}"}
+_BOUNDS = {"least": "{} or more", "above": "above {}", "below": "below {}", "most": "at most {:,}"}
+_LARGEST = 2**64
 _URL_MARKS = ("hub:", "builtin:")
 
 
@@ -35,6 +39,11 @@ def settings(kind: Any = Config, prefix: str = "", free: bool = False) -> Iterat
             yield prefix + member.name, member, is_free
 
 
+def value_of(config: Config, key: str) -> Any:
+    """Null for a key of a section that is off."""
+    return reduce(lambda section, name: section and getattr(section, name), key.split("."), config)
+
+
 def to_plain(value: Any) -> Any:
     if is_dataclass(value):
         return {member.name: to_plain(getattr(value, member.name)) for member in members(value)}
@@ -43,7 +52,9 @@ def to_plain(value: Any) -> Any:
 
 def shown(value: Any) -> str:
     """A value as one would type it in an override."""
-    return value if isinstance(value, str) else json.dumps(to_plain(value), default=str)
+    return (
+        value if isinstance(value, str) else json.dumps(to_plain(value), default=str, skipkeys=True, ensure_ascii=False)
+    )
 
 
 def parse(kind: Any, values: Any, problems: dict[str, str], prefix: str = "") -> Any:
@@ -57,14 +68,14 @@ def parse(kind: Any, values: Any, problems: dict[str, str], prefix: str = "") ->
     for name, value in (values or {}).items():
         key = f"{prefix}{name}"
         if name not in known:
-            problems[key] = f"{key}={shown(value)} is not a setting. {_nearest(str(name), known, prefix)}"
+            problems[key] = f"{key}={shown(value)} is not a setting. {nearest(key, value)}"
         elif section := section_of(known[name]):
             if value is not None:
                 given[name] = parse(section, value, problems, key + ".")
         else:
             try:
                 given[name] = _setting(known[name], value)
-            except ValueError:
+            except (ValueError, OverflowError):
                 problems[key] = f"{key}={shown(value)} is not allowed. {_fix(known[name], value)}"
     return kind(**given)
 
@@ -89,14 +100,32 @@ def _describe(kind: Any) -> str:
     return _NAMES.get(kind, "a mapping")
 
 
-def _nearest(name: str, known: Mapping[str, Any], prefix: str) -> str:
-    elsewhere = [key for key, member, _ in settings() if member.name == name]
-    return f"Did you mean {elsewhere[0]}?" if elsewhere else suggest(name, known, prefix)
+def nearest(key: str, value: Any) -> str:
+    """The fix for a key that is not a setting."""
+    known = [known for known, _, _ in settings()]
+    if key in known:  # a file has it as one key with dots
+        return f"In a file, nest it: {': {'.join(key.split('.'))}: {shown(value)}{'}' * key.count('.')}"
+    inner = key
+    while isinstance(value, dict) and value:  # the key within says more than a section's name does
+        name, value = next(iter(value.items()))
+        inner = f"{inner}.{name}"
+    sections = {each[:end] for each in known for end, mark in enumerate(each) if mark == "."}
+    if found := meant(inner, known) or meant(key, sorted(sections)):
+        return f"Did you mean {' or '.join(found)}?"
+    prefix = key[: key.rfind(".") + 1]
+    beside = {each.removeprefix(prefix).partition(".")[0] for each in known if each.startswith(prefix)}
+    return f"Use one of: {', '.join(sorted(beside))}." if beside else "docs/config-reference.md lists the settings."
 
 
 def _fix(member: Field[Any], value: Any) -> str:
+    if member.name == "task" and value in list(ALIGNMENT_TASKS):
+        return f"Use task=causal_lm model_alignment_strategy.{value}={{}}"
     if get_origin(member.type) is Literal:
         return suggest(str(value), get_args(member.type))
+    if isinstance(value, bool | float) and str in options(member.type):
+        return "Give text. In a file, put it in quotes: YAML takes words such as no and on for false and true."
+    if type(value) in (int, float) and "most" not in member.metadata and _LARGEST < abs(value) < math.inf:
+        return f"Give {describe(member)}, with fewer digits."
     return f"Give {describe(member)}."
 
 
@@ -107,7 +136,8 @@ def _setting(member: Field[Any], value: Any) -> Any:
     value = _convert(member.type, value)
     for number in value if isinstance(value, tuple) else [value]:
         least, above, below = rules.get("least", -math.inf), rules.get("above", -math.inf), rules.get("below", math.inf)
-        if type(number) in (int, float) and not (least <= number and above < number < below):
+        most = rules.get("most", _LARGEST if type(number) is int else math.inf)
+        if type(number) in (int, float) and not (least <= number <= most and above < number < below):
             raise ValueError
     return _absolute(value, rules["path"]) if rules.get("path") else value
 
@@ -122,6 +152,13 @@ def _absolute(value: Any, rule: bool | str) -> Any:
     return value
 
 
+def _is_json(value: Any) -> bool:
+    """As a checkpoint stores it."""
+    if isinstance(value, dict):
+        return all(map(_is_json, [*value, *value.values()]))
+    return all(map(_is_json, value)) if isinstance(value, list) else isinstance(value, str | int | float | None)
+
+
 def _convert(kind: Any, value: Any) -> Any:
     for option in options(kind):
         origin, arguments = get_origin(option), get_args(option)
@@ -129,6 +166,8 @@ def _convert(kind: Any, value: Any) -> Any:
             return value
         if origin is tuple and isinstance(value, list) and (arguments[1] is ... or len(value) == len(arguments)):
             return tuple(_convert(arguments[0], item) for item in value)
+        if origin is dict and isinstance(value, dict) and not _is_json(value):
+            raise ValueError
         if type(value) is (origin or option) and value != "":
             return value
     if type(value) is str and value and {int, float} & set(options(kind)):  # quoted, or from ${oc.env:...}

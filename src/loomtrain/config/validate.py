@@ -7,13 +7,17 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 from loomtrain.config import derive
+from loomtrain.config.effects import unclaimed_keys
 from loomtrain.config.parse import shown
-from loomtrain.config.registry import ALIGNMENT_TASKS, TASKS, resolve_accelerator, task_class, validation_metrics
+from loomtrain.config.registry import ALIGNMENT_TASKS, TASKS, validation_metrics
 from loomtrain.config.schema import Config
 from loomtrain.config.validate_layout import layout_problems
 from loomtrain.errors import UserError
 from loomtrain.families.architecture import Architecture
-from loomtrain.families.family import Head
+
+_LARGEST_MODEL = dict.fromkeys(("num_hidden_layers", "num_attention_heads", "head_dim"), 10_000) | dict.fromkeys(
+    ("hidden_size", "intermediate_size", "vocab_size", "max_position_embeddings"), 10**8
+)
 
 
 def problems_of(config: Config, ranks: int | None) -> Iterator[str]:
@@ -27,7 +31,7 @@ def problems_of(config: Config, ranks: int | None) -> Iterator[str]:
         yield str(error)
     architecture = None
     try:
-        architecture = derive.architecture_of(config)
+        architecture = _within_limits(derive.architecture_of(config))
     except UserError as error:
         yield str(error)
     if architecture:
@@ -63,9 +67,18 @@ def data_problems(config: Config, needed: str = "train_dir") -> Iterator[str]:
         yield f"data.tokenizer.type={tokenizer} does not exist. Name a folder, a .model file or a Hub name."
 
 
+def _within_limits(model: Architecture) -> Architecture:
+    for key, most in _LARGEST_MODEL.items():
+        if isinstance(size := model.hf.get(key), int) and size > most:
+            raise UserError(f"The model's {key} is {size:,}, and {most:,} is the limit. Lower it.")
+    return model
+
+
 def _model_problems(config: Config, model: Architecture) -> Iterator[str]:
     suited = [name for name, target in TASKS.items() if resolve_name(target).causal in (None, model.causal)]
-    if config.task not in suited:
+    if not model.causal and (methods := _methods(config)):
+        yield f"{methods[0]} needs a model that generates text, and {model.model_type} does not. Name another model."
+    elif config.task not in suited:
         yield f"task={config.task} does not suit a {model.model_type} model. Use task={' or task='.join(suited)}."
     length = derive.seq_length_of(config, model)
     if length > model.longest_input:
@@ -74,9 +87,13 @@ def _model_problems(config: Config, model: Architecture) -> Iterator[str]:
         yield f"{key}={length} is more than the model's {model.longest_input} positions. Use that or less{longer}."
 
 
-def _alignment_problems(config: Config) -> Iterator[str]:
+def _methods(config: Config) -> list[str]:
     strategy = config.model_alignment_strategy
-    methods = [f"model_alignment_strategy.{name}" for name in ALIGNMENT_TASKS if getattr(strategy, name)]
+    return [f"model_alignment_strategy.{name}" for name in ALIGNMENT_TASKS if getattr(strategy, name)]
+
+
+def _alignment_problems(config: Config) -> Iterator[str]:
+    methods = _methods(config)
     if len(methods) > 1:
         yield f"{' and '.join(methods)} are set together. Set all but one to null."
     if (methods or config.data.data_prefix) and config.task != "causal_lm":
@@ -86,14 +103,17 @@ def _alignment_problems(config: Config) -> Iterator[str]:
     if isinstance(pattern := getattr(config.model_alignment_strategy.peft, "target_modules", None), str):
         try:
             re.compile(pattern)
-        except re.error as error:
+        except (re.error, OverflowError, RecursionError) as error:
             yield f"model_alignment_strategy.peft.target_modules={pattern} is a bad regex ({error}). Give a list."
 
 
 def _schedule_problems(config: Config) -> Iterator[str]:
     optim, sched = config.model.optim, config.model.optim.sched
     if sched.warmup_steps and sched.warmup_ratio is not None:
-        yield f"model.optim.sched.warmup_ratio={sched.warmup_ratio} conflicts with warmup_steps. Set one of the two."
+        yield (
+            f"model.optim.sched.warmup_ratio={sched.warmup_ratio} conflicts with warmup_steps={sched.warmup_steps}. "
+            "Set model.optim.sched.warmup_steps=0 or model.optim.sched.warmup_ratio=null."
+        )
     if sched.name == "CosineAnnealing" and (sched.min_lr or 0) > optim.lr:
         yield f"model.optim.sched.min_lr={sched.min_lr} is above model.optim.lr={optim.lr}. Lower it."
 
@@ -123,45 +143,13 @@ def _run_problems(config: Config) -> Iterator[str]:
     if monitor not in known:
         yield f"{key} is not a metric of this task. Use one of: {', '.join(known)}."
     elif monitor != "step" and not derive.has_validation(config):
-        yield f"{key} needs validation. Set data.val_dir, or monitor step."
-
-
-def ignored_keys(config: Config) -> list[str]:
-    """Keys that are set, but that have no effect given the others."""
-    model, data, strategy, optim = config.model, config.data, config.distributed_strategy, config.model.optim
-    no_pipeline = strategy.pipeline_model_parallel_size == 1
-    adam = "adam" in optim.name
-    device = resolve_accelerator(config.trainer.accelerator)
-    classifies = task_class(config).head is Head.CLASSIFICATION
-    ignored = {
-        "trainer.portable": config.trainer.portable and device == "cuda",
-        "compile.enabled": not config.compile.enabled and device == "xla",  # which always compiles
-        "launcher.address": config.launcher.name != "ray" and config.launcher.address,
-        "distributed_strategy.sequence_parallel": not strategy.sequence_parallel,
-        "distributed_strategy.kv_replicator": strategy.kv_replicator > 1,
-        "distributed_strategy.virtual_pipeline_model_parallel_size": no_pipeline
-        and (strategy.virtual_pipeline_model_parallel_size or 1) > 1,
-        "model.pipeline_cuts": no_pipeline and model.pipeline_cuts,
-        "model.model_config": derive.is_hugging_face(model.pretrained) and model.model_config,
-        "model.weight_init_only": model.weight_init_only and not config.exp_manager.resume_from_checkpoint,
-        "model.optim.weight_decay": optim.name == "rprop" and optim.weight_decay,
-        "model.num_labels": not classifies and model.num_labels,
-        "model.activations_checkpoint_recompute": model.activations_checkpoint_granularity != "selective"
-        and model.activations_checkpoint_recompute,
-        "model.optim.momentum": optim.name not in ("sgd", "rmsprop") and optim.momentum,
-        "model.optim.betas": not adam and optim.betas,
-        "model.optim.eps": optim.name in ("sgd", "rprop") and optim.eps,
-        "model.optim.sched.min_lr": optim.sched.name in ("constant", "LinearAnnealingWithWarmUp")
-        and optim.sched.min_lr,
-        "model.optim.sched.constant_steps": optim.sched.name != "CosineAnnealing" and optim.sched.constant_steps,
-        "data.val_fraction": data.val_dir and data.val_fraction,
-        "data.text_pair_column": not classifies and data.text_pair_column,
-        "data.tokenizer.vocab_size": (data.tokenizer.type or model.pretrained) and data.tokenizer.vocab_size,
-    }
-    return [key for key, is_ignored in ignored.items() if is_ignored]
+        fix = "data.splits_string=969,30,1" if config.data.data_prefix else "data.val_dir or data.val_fraction=0.05"
+        fixes = [fix] * (not derive.has_validation_data(config))
+        fixes += ["trainer.limit_val_batches=1.0"] * (not trainer.limit_val_batches)
+        yield f"{key} needs validation. Set {' and '.join(fixes)}, or monitor step."
 
 
 def unused_data_keys(config: Config, used: set[str]) -> list[str]:
     """A notice of the keys that are set for reading data, and that the task did not use on this data."""
-    unused = [key for key in ("data.chat_template",) if config.data.chat_template and key not in used]
-    return [f"These keys have no effect on this data: {', '.join(unused)}."] if unused and used else []
+    unused = unclaimed_keys(config, used)
+    return [f"These keys have no effect on this data: {', '.join(unused)}."] if unused else []

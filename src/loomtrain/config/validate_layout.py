@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator
 
-from loomtrain.config.derive import layout_of, stages_of
+from loomtrain.config.derive import layout_of, planned_ranks, stages_of
 from loomtrain.config.layout import Layout
-from loomtrain.config.schema import Config
+from loomtrain.config.schema import MOST_RANKS, Config
 from loomtrain.errors import UserError, short_list
 from loomtrain.families.architecture import Architecture
 
@@ -15,6 +15,8 @@ PP = "distributed_strategy.pipeline_model_parallel_size"
 
 def layout_problems(config: Config, architecture: Architecture | None, ranks: int | None) -> list[str]:
     layout = layout_of(config, ranks or 1)
+    if (most := max(ranks or 1, planned_ranks(config, 1)[0], layout.world_size)) > MOST_RANKS:
+        return [f"The job has {most:,} ranks, and {MOST_RANKS:,} is the limit. Use fewer devices or nodes."]
     problems = list(_split_problems(architecture, layout)) if architecture else []
     if ranks and ranks != layout.world_size:
         problems.append(
@@ -26,7 +28,7 @@ def layout_problems(config: Config, architecture: Architecture | None, ranks: in
             workable_layouts(config, architecture, ranks),
             key=lambda other: abs(math.log(other.tp / layout.tp)) + abs(math.log(other.pp / layout.pp)),
         )
-        lines = [f"\n    {other}: {TP}={other.tp} {PP}={other.pp}" for other in nearest[:3]]
+        lines = [f"\n    {other}: {TP}={other.tp} {PP}={other.pp}{_resets(config, other)}" for other in nearest[:3]]
         problems[-1] += f" The nearest layouts that work on {ranks} ranks:{''.join(lines)}" if lines else ""
     if not problems and architecture:
         try:
@@ -42,8 +44,20 @@ def workable_layouts(config: Config, architecture: Architecture, ranks: int) -> 
     return [layout for layout in layouts if batch % layout.dp == 0 and not any(_split_problems(architecture, layout))]
 
 
+def _resets(config: Config, layout: Layout) -> str:
+    """The further overrides without which a suggested layout would be refused."""
+    micro, interleaved = config.data.micro_batch_size, config.distributed_strategy.virtual_pipeline_model_parallel_size
+    needed = {
+        "distributed_strategy.virtual_pipeline_model_parallel_size=1": (interleaved or 1) > 1,
+        "model.pipeline_cuts=null": config.model.pipeline_cuts,
+        "data.micro_batch_size=auto": micro != "auto" and config.data.global_batch_size % (micro * layout.dp),
+    }
+    return "".join(f" {override}" for override, is_needed in needed.items() if is_needed)
+
+
 def _divisors(number: int) -> list[int]:
-    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+    small = [divisor for divisor in range(1, math.isqrt(number) + 1) if number % divisor == 0]
+    return sorted({*small, *(number // divisor for divisor in small)})
 
 
 def _split_problems(model: Architecture, layout: Layout) -> Iterator[str]:
