@@ -107,6 +107,11 @@ def test_a_label_is_its_name_in_the_list_of_its_own_file(zoo):
     assert inputs.task.corrections and not any("class of its own" in notice for notice in inputs.task.notices)
 
 
+def test_labels_that_differ_only_in_spelling_are_named(zoo):
+    notices = labelled(zoo, ["no", "No.", "yes", "2.5", "2.50"], ["no"])[2].task.notices
+    assert "These labels differ only in spelling, but are separate classes: 2.5, 2.50, No., no." in notices
+
+
 def test_other_labels_or_other_row_ends_are_other_data(zoo):
     one, other = (labelled(zoo, labels, ["pos"])[2].task.digests for labels in (["neg", "pos"], ["pos", "neg"]))
     assert one["train"] == other["train"] and one["train_labels"] != other["train_labels"]

@@ -63,6 +63,18 @@ def test_a_bare_sentencepiece_file_gives_its_own_tokens_and_is_exported(like_lla
         assert Path("model/tokenizer.model").read_bytes() == Path(file).read_bytes()
 
 
+def test_a_unigram_model_that_has_control_tokens_as_pieces_can_split_them(zoo):
+    letters = [(letter, -9.0) for letter in "▁a</s>"]
+    special = [(name, 0.0) for name in ("<s>", "<pad>", "</s>", "<unk>", "<mask>")]
+    transformers.XLMRobertaTokenizer(vocab=special + letters).save_pretrained("unigram")
+    write_rows(Path("a.jsonl"), [{"text": "a</s>", "label": label} for label in "xy"])
+    data = "data.train_dir=a.jsonl", "data.val_dir=null", "data.tokenizer.type=unigram", "data.split_special_tokens=true"
+    inputs = inputs_of(zoo.config("roberta_classes"), *data)
+    expected = [0, 5, 6, 7, 8, 9, 10, 2]
+    assert inputs.train[0]["tokens"].tolist() == expected
+    assert exported(inputs.task.tokenizer, "xlm-roberta")("a</s>")["input_ids"] == expected
+
+
 def test_a_long_text_has_the_tokens_that_it_has_in_one_piece(zoo, like_llama, monkeypatch):
     monkeypatch.setattr(pieces, "_LENGTH", 1000)
     bytewise = tokenizers.ByteLevelBPETokenizer()

@@ -17,7 +17,7 @@ from loomtrain.errors import UserError
 from loomtrain.utils.files import cached, file_digest
 from loomtrain.utils.hub import model_file, read_json
 
-_FORMAT = 2  # raise it when the same files would be stored differently
+_FORMAT = 3  # raise it when the same files would be stored differently
 _VOCABULARIES = (
     *("tokenizer.json", "vocab.txt", "vocab.json", "tekken.json"),
     *("tokenizer.model", "sentencepiece.bpe.model", "sentencepiece.model", "spiece.model", "spm.model"),
@@ -29,6 +29,7 @@ _RARER = ("*.model", "*.codes", "*.spm", "*.tokenizer", "*vocab*.json", "dict.tx
 _METADATA = "facts.json"
 _TRAINING_LINES = 1_000_000
 _LONGEST_LINE, _LONGEST_WORD = 1 << 20, 65_000  # that SentencePiece trains on: in bytes, and in characters
+_UNLIKELY = -1000.0  # a log-probability below that of any other way to spell a token
 _SAMPLE = [
     "The tea is in the teapot, isn't it? That's 1,024.50 (or so) for Mr. O'Neil!",
     " def f(x):\n    return x\t# two  spaces\n\n",
@@ -67,7 +68,7 @@ class Tokenizer:
 
     def encode(self, texts: list[str], split_special_tokens: bool = False) -> list[list[int]]:
         """With no special tokens added. One that a text spells out is that token, unless it is split as text."""
-        options = {"add_special_tokens": False, "return_attention_mask": False}
+        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
         split = split_special_tokens or self.hf.split_special_tokens
         return self.hf(texts, split_special_tokens=split, **options)["input_ids"]
 
@@ -145,6 +146,22 @@ def with_chat_template(tokenizer: Tokenizer, template: str) -> Tokenizer:
     return Tokenizer(cached("tokenizers", [tokenizer.folder.name, template], make))
 
 
+def with_splittable_controls(tokenizer: Tokenizer) -> Tokenizer:
+    """A Unigram model such as XLM-R's also has `</s>` among its pieces, and would choose it for that text."""
+
+    def make(folder: Path) -> None:
+        shutil.copytree(tokenizer.folder, folder, dirs_exist_ok=True)
+        content = read_json(folder / "tokenizer.json")
+        for piece in content["model"]["vocab"]:
+            if piece[0] in tokenizer.metadata["named"]:
+                piece[1] = _UNLIKELY
+        (folder / "tokenizer.json").write_text(json.dumps(content))
+
+    if not tokenizer.metadata["unigram"]:
+        return tokenizer
+    return Tokenizer(cached("tokenizers", [tokenizer.folder.name, "splittable"], make))
+
+
 def train_tokenizer(texts: Iterable[str], cache_key: Any, size: int) -> Tokenizer:
     """A SentencePiece model in Llama's style: BPE that falls back on bytes and keeps white space as it is."""
 
@@ -197,6 +214,9 @@ def _from_sentencepiece(path: Path) -> Tokenizer:
             # Unlike Llama's class, the generic one follows the file: its algorithm, its scores and its normalization.
             shutil.copyfile(path, Path(folder) / "tokenizer.model")
             tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, add_bos_token="bos_token" in special, **special)
+        for text in _SAMPLE[:2]:  # sorted, since pieces with equal scores may come in either order
+            if sorted(ours := tokenizer.tokenize(text)) != sorted(original.id_to_piece(original.encode(text))):
+                raise ValueError(f"transformers converts {path.name} wrongly: {text!r} becomes {ours}")
         tokenizer.init_kwargs["vocab_file"], tokenizer.padding_side = str(path), "left"
         return tokenizer
 
@@ -242,6 +262,7 @@ def _facts(tokenizer: Any) -> dict[str, Any]:
         "size": len(tokenizer),
         "before": framed[:start],  # what it puts around a text
         "after": framed[start + len(bare) :],
+        "unigram": tokenizer.is_fast and type(tokenizer.backend_tokenizer.model).__name__ == "Unigram",
         "special": sorted(tokenizer.all_special_ids),
         "named": added | {name: tokenizer.convert_tokens_to_ids(name) for name in tokenizer.all_special_tokens},
         **{name: getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "mask", "pad", "unk")},

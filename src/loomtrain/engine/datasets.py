@@ -10,7 +10,14 @@ from loomtrain.data.sources.csv import Dialect
 from loomtrain.data.sources.source import Source
 from loomtrain.data.token_cache import Rows, Subset
 from loomtrain.data.tokenization import documents
-from loomtrain.data.tokenizer import Tokenizer, load_bpe, load_tokenizer, train_tokenizer, with_chat_template
+from loomtrain.data.tokenizer import (
+    Tokenizer,
+    load_bpe,
+    load_tokenizer,
+    train_tokenizer,
+    with_chat_template,
+    with_splittable_controls,
+)
 from loomtrain.errors import UserError
 from loomtrain.tasks.base import Task
 from loomtrain.utils.rng import derive_seed
@@ -43,6 +50,8 @@ def source_of(config: Config, split: str) -> Source:
 
 def tokenizer_of(config: Config) -> Tokenizer | None:
     tokenizer, template = _plain_tokenizer(config), config.data.chat_template
+    if tokenizer and config.data.split_special_tokens:
+        tokenizer = with_splittable_controls(tokenizer)
     return with_chat_template(tokenizer, template) if tokenizer and template else tokenizer
 
 

@@ -1,6 +1,7 @@
 """Class labels as files spell them, and the one mapping to ids that serves every split."""
 
 import re
+import unicodedata
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -89,8 +90,9 @@ def _value(label: str) -> float | None:
 
 
 def meaning(label: str) -> str | float:
-    """The same for `Pos` and `pos`, or for `2.5` and `2.50`."""
-    return label.strip().casefold() if (value := _value(label)) is None else value
+    """The same for `Pos` and `pos.`, or for `2.5` and `2.50`."""
+    plain = unicodedata.normalize("NFKC", label).strip().rstrip(".").casefold()
+    return plain if (value := _value(plain)) is None else value
 
 
 def choose_classes(seen: list[str], declared: list[str] | None, models: Classes, count: int | None) -> Classes:

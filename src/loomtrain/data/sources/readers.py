@@ -55,11 +55,11 @@ class Row:
             is_json = self.values["text"].lstrip().startswith("{")
             fix = "If it is JSON, rename it to .jsonl." if is_json else "Name its columns: data.column_names."
             raise UserError(f"{self.where} is plain text with no column {name!r}. {fix}")
-        fix = f"Set {key}" if key.endswith("_column") else "Add that column"
-        raise UserError(
-            f"{self.where} has no column {name!r}, only {short_list(repr(name[:40]) for name in self.values)}. "
-            f"{fix}{'' if self.columns_known else ', or set data.column_names if the file has no header'}."
-        )
+        fix = f"Set {key}." if key.endswith("_column") else "Add that column."
+        if not self.columns_known:
+            fix += " If the file has no header, set data.column_names. If it has a title above the header, remove that."
+        present = short_list(repr(name[:40]) for name in self.values)
+        raise UserError(f"{self.where} has no column {name!r}, only {present}. {fix}")
 
     def text(self, name: str, key: str) -> str:
         value = self.get(name, key)
