@@ -68,7 +68,12 @@ def test_a_unigram_model_that_has_control_tokens_as_pieces_can_split_them(zoo):
     special = [(name, 0.0) for name in ("<s>", "<pad>", "</s>", "<unk>", "<mask>")]
     transformers.XLMRobertaTokenizer(vocab=special + letters).save_pretrained("unigram")
     write_rows(Path("a.jsonl"), [{"text": "a</s>", "label": label} for label in "xy"])
-    data = "data.train_dir=a.jsonl", "data.val_dir=null", "data.tokenizer.type=unigram", "data.split_special_tokens=true"
+    data = (
+        "data.train_dir=a.jsonl",
+        "data.val_dir=null",
+        "data.tokenizer.type=unigram",
+        "data.split_special_tokens=true",
+    )
     inputs = inputs_of(zoo.config("roberta_classes"), *data)
     expected = [0, 5, 6, 7, 8, 9, 10, 2]
     assert inputs.train[0]["tokens"].tolist() == expected
