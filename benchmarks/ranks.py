@@ -4,6 +4,7 @@ The code is the real one, on tensors without data and torch's fake process group
 """
 
 import argparse
+import gc
 import multiprocessing
 import pickle
 import sys
@@ -109,6 +110,7 @@ def first_rank(config, ranks, port, sent, folder, traced):
 
 
 def forked(function, *arguments):
+    gc.freeze()  # or one collection of all imported modules would land in any phase
     with multiprocessing.get_context("fork").Pool(1) as pool:
         return pool.apply(function, arguments)
 

@@ -72,9 +72,11 @@ def training_step_of(run):
 class Watch(TorchDispatchMode):
     """Refuses what CUDA refuses, and notes where the host would wait for it, and each collective."""
 
-    def __init__(self):
+    def __init__(self, named=()):
+        """A collective on one of the `named` tensors is noted with its place in that list."""
         super().__init__()
         self.events, self.collectives = [], []
+        self.names = {tensor.untyped_storage(): index for index, tensor in enumerate(named)}
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -105,7 +107,7 @@ class Watch(TorchDispatchMode):
         group = next(arg for arg in args if isinstance(arg, torch.ScriptObject))
         boxed = dist.ProcessGroup.unbox(group)
         ranks = tuple(dist.get_process_group_ranks(dist.distributed_c10d._resolve_process_group(boxed.group_name)))
-        what = name, tuple((tuple(each.shape), each.dtype) for each in tensors)
+        what = name, tuple((tuple(each.shape), each.dtype, self.names.get(each.untyped_storage())) for each in tensors)
         if name in ("send", "recv_"):
             ends = (dist.get_rank(), args[2])[:: 1 if name == "send" else -1]
             self.collectives.append((tuple(sorted(ends)), ("from, to", ends, what[1])))

@@ -87,7 +87,7 @@ def collectives_of(config, ranks, chosen):
         with cuda_rank(config, ranks, rank, "cpu") as run:  # real tensors of this size are quicker than `meta` ones
             dp = run.mesh.dp.rank  # data-parallel ranks differ in their lengths, and the last has no example
             counts = range(0 if dp == run.mesh.dp.size - 1 else 4 + dp % 2)
-            with Watch() as watch:
+            with Watch([each for bucket in run.buckets.all for each in (bucket.weights, bucket.gradients)]) as watch:
                 result = run.train_step.forward_backward([fake_batch(run, 5 + dp % 7 + at) for at in counts], 0)
                 run.train_step.optimizer_step(result)
                 run.train_step.add_parameter_norm(result)
