@@ -108,6 +108,7 @@ def test_a_key_that_a_run_does_not_read_is_named(zoo):
 
 TEMPLATE = "{% for m in messages %}{{ m.content }} {{ end | default('w9') }} {% endfor %}"
 DATA_VALUES = {
+    "data.tokenizer.vocab_size": "300",
     "data.val_fraction": "0.25",
     "data.dev_choose_samples": "3",
     "data.text_column": "other",
@@ -156,7 +157,7 @@ def test_a_key_about_data_is_named_exactly_when_it_changes_no_example(zoo, kind)
     for key, value in DATA_VALUES.items():
         with suppress(UserError):
             examples, said = outcome(f"{key}={value}")
-            assert said == [key] * (examples == plain), key
+            assert said == [key.removesuffix(".vocab_size")] * (examples == plain), key  # a whole section is named once
 
 
 def test_a_setting_cannot_be_declared_without_its_condition():

@@ -9,9 +9,10 @@ from loomtrain.config.layout import Layout, balance_stages
 from loomtrain.config.registry import task_class
 from loomtrain.config.schema import SIZE_KEYS, Config
 from loomtrain.errors import UserError
-from loomtrain.families.architecture import DROPOUT_KEYS, Architecture
+from loomtrain.families.architecture import Architecture
+from loomtrain.families.keys import DROPOUT_KEYS
 from loomtrain.utils.arithmetic import round_up
-from loomtrain.utils.hub import model_file, read_json
+from loomtrain.utils.hub import model_file, read_json, refuse_adapter
 
 _AUTO_MICRO_BATCH_TOKENS = 4096
 
@@ -45,6 +46,7 @@ def _config_json(config: Config) -> dict[str, Any]:
             raise UserError(f"model.pretrained={model.pretrained} is not a folder. Name a model's folder or Hub name.")
         if path := model_file(model.pretrained, "config.json"):
             return read_json(path)
+        refuse_adapter(model.pretrained)
         raise UserError(f"model.pretrained={model.pretrained} has no config.json. Name one with model.model_config.")
     if isinstance(model.model_config, dict):
         return model.model_config

@@ -201,6 +201,7 @@ class Tokenizer:
         "With no other tokenizer, train a SentencePiece model of this size on the training text.",
         *map(when.unless, ("data.tokenizer.type", "data.tokenizer.vocab_file", "model.pretrained")),
         when.ROWS,
+        CLAIMED,
         least=300,
         most=10**8,
     )

@@ -27,7 +27,10 @@ def new_task(config: Config) -> Task:
     """With its tokenizer, which may decide the vocabulary's size. It has read no data yet."""
     tokenizer = tokenizer_of(config)
     architecture = architecture_of(config, tokenizer.metadata["size"] if tokenizer else None)
-    return task_class(config)(config, architecture, tokenizer)
+    task = task_class(config)(config, architecture, tokenizer)
+    if tokenizer and not (tokenizer_source_of(config) or config.data.tokenizer.vocab_file):
+        task.used_keys.add("data.tokenizer.vocab_size")
+    return task
 
 
 def read_data(task: Task) -> tuple[Rows | None, Rows | None]:

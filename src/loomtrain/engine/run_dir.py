@@ -9,10 +9,10 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
+import yaml
 from filelock import FileLock, Timeout
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
-from yaml import YAMLError
 
 from loomtrain.config import Config
 from loomtrain.config.fingerprint import differences, fingerprint, fingerprinted_settings
@@ -38,12 +38,13 @@ def saved_config(folder: Path) -> dict[str, Any] | None:
     if not (path.is_file() and path.with_name("metrics.jsonl").is_file()):
         return None
     try:
-        settings: Any = OmegaConf.to_container(OmegaConf.load(path), resolve=True)
-    except (OSError, ValueError, YAMLError, OmegaConfBaseException) as error:
+        settings: Any = yaml.safe_load(path.read_bytes())
+        with suppress(OmegaConfBaseException):  # version 0.1 did not escape every `${`
+            settings = OmegaConf.to_container(OmegaConf.load(path), resolve=True)
+    except (OSError, ValueError, yaml.YAMLError) as error:
         raise UserError(f"{path} cannot be read ({error}). Copy it back from one of the run's checkpoints.") from error
-    return (
-        settings if {"trainer", "exp_manager", "distributed_strategy", "compile", "launcher"} <= set(settings) else None
-    )
+    sections = {"trainer", "exp_manager", "distributed_strategy", "compile", "launcher"}
+    return settings if isinstance(settings, dict) and sections <= set(settings) else None
 
 
 def _has_content(path: Path) -> bool:

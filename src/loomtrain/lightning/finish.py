@@ -125,4 +125,6 @@ def _conclude(module: Module, directory: RunDirectory, summary: dict[str, Any]) 
         if run.task.tokenizer:
             console.say(f"Try it in Python: transformers.pipeline({run.task.pipeline!r}, {str(directory.model)!r})")
     if run.config.data.train_dir == "builtin:python_docs":
-        console.say("Train on your text: CONF_FILE=smollm2_135m ./train.sh data.train_dir=my.txt data.val_dir=null")
+        console.say(
+            "Train on your text: CONF_FILE=smollm2_135m ./train.sh data.train_dir=my.txt data.val_fraction=0.05"
+        )

@@ -12,6 +12,7 @@ from pytorch_lightning.loggers import Logger
 from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.utilities import rank_zero_only
 
+from loomtrain.config.interpolation import literal
 from loomtrain.engine.run import Run
 from loomtrain.errors import UserError
 from loomtrain.lightning.callbacks.progress import ProgressBar
@@ -35,7 +36,7 @@ def instantiate_plugin(key: str, entry: dict[str, Any], kind: type) -> Any:
     if str(Path.cwd()) not in sys.path:  # as under `python -m`, but last, so that a user's file hides no library
         sys.path.append(str(Path.cwd()))
     try:
-        made = instantiate(entry, _convert_="all")
+        made = instantiate(literal(entry), _convert_="all")
     except InstantiationException as error:
         raise UserError(f"{key} has {entry['_target_']}, which failed to load: {error.__cause__ or error}") from error
     if not isinstance(made, kind):
