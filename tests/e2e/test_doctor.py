@@ -61,7 +61,7 @@ def doctor_with(fault, words):
 
 def doctor(*words, fault=None, envs=({},)):
     """The report, and its failed checks by name. There is a process for each of `envs`."""
-    results = [each.wait() for each in [Process(doctor_with, fault, words, env=env) for env in envs]]
+    results = [each.wait(1800) for each in [Process(doctor_with, fault, words, env=env) for env in envs]]
     text = "".join(Path(f"stdout{index}").read_text() for index in range(len(envs)))
     report = json.loads(text or sys.exit(results[0].output))
     failed = {check["name"]: check for check in report["checks"] if not check["passed"]}
@@ -153,7 +153,8 @@ def test_a_missing_device_is_a_failed_check_and_a_typo_is_a_mistake():
 
 @pytest.mark.slow
 def test_a_compiled_run_passes():
-    report, failed = doctor("trainer.accelerator=cpu", "trainer.devices=2", "precision=mixed_precision")
+    words = "trainer.accelerator=cpu", "trainer.devices=2", "precision=mixed_precision", "trainer.hang_timeout=900"
+    report, failed = doctor(*words)
     assert not failed and names(report) >= {"compiled training on TP2, fp32", "compiled training on TP2, bf16"}
 
 
