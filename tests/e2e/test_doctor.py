@@ -107,6 +107,16 @@ def test_under_a_launcher_one_ranks_error_does_not_stop_the_other_checks():
     assert "On rank 1" in failed["dropout, fp32"]["detail"] and "planted" in failed["dropout, fp32"]["detail"]
 
 
+@pytest.mark.slow
+def test_under_a_launcher_a_crash_is_still_named():
+    shared = meeting() | {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    ranks = [Process(doctor_with, "crash", QUICK, env=shared | {"RANK": rank, "LOCAL_RANK": rank}) for rank in "01"]
+    first, _ = (each.wait() for each in ranks)
+    last = json.loads(Path("stdout0").read_text())["checks"][-1]
+    assert first.status == 1 and (last["name"], last["passed"]) == ("send and receive", False)
+    assert "remaining checks did not run" in first.output
+
+
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 

@@ -1,12 +1,11 @@
 import json
 import os
-import pickle
 import sys
 import tempfile
 import time
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,7 +14,7 @@ from loomtrain.config import Config
 from loomtrain.config.load import load_checked
 from loomtrain.errors import FAILED, Interrupted, UserError
 from loomtrain.launch import launcher_for, problems_here
-from loomtrain.launch.environment import NodeEnv, detect_launcher, is_first
+from loomtrain.launch.environment import NodeEnv, RankEnv, detect_launcher, is_first
 from loomtrain.preflight.doctor import report
 from loomtrain.preflight.doctor.report import Outcome
 from loomtrain.utils import console
@@ -38,25 +37,16 @@ def main(arguments: Namespace) -> int:
             f"doctor takes only key=value overrides. To check the config {strays[0]}, use `loomtrain verify`."
         )
     config = load_checked(str(_CONFIG), arguments.overrides, lambda config: problems_here(_for_any_ranks(config)))
-    with (
-        _stdout_to_stderr() if arguments.json else nullcontext(),
-        tempfile.TemporaryDirectory(prefix="loomtrain-") as local,
-    ):
+    with ExitStack() as stack:
+        if arguments.json:
+            stack.enter_context(_stdout_to_stderr())
+        local = stack.enter_context(tempfile.TemporaryDirectory(prefix="loomtrain-"))
         # With empty caches the compilers really run, and what they make is thrown away.
         os.environ.update(LOOMTRAIN_CACHE=local, TORCHINDUCTOR_CACHE_DIR=local, TRITON_CACHE_DIR=local)
+        config = stack.enter_context(_in_scratch_folders(_for_any_ranks(config)))
         console.speak_if(is_first())
         console.say(", ".join(f"{name} {number}" for name, number in report.versions().items()))
-        with _in_scratch_folders(_for_any_ranks(config)) as config:
-            outcomes, complete = _examine(config, Path(local, "journal"))
-        console.speak_if(is_first())
-        console.say(report.verdict(outcomes, complete))
-    if arguments.json and is_first():
-        print(json.dumps(report.as_json(outcomes), indent=2), flush=True)
-    if all(each.passed for each in outcomes):
-        return 0
-    if not is_first():
-        time.sleep(_FIRST_RANKS_HEAD_START)
-    return FAILED
+        return _examine(config, Path(local, "journal"), partial(_conclude, stack, arguments.json))
 
 
 def _for_any_ranks(config: Config) -> Config:
@@ -64,27 +54,50 @@ def _for_any_ranks(config: Config) -> Config:
     return replace(config, data=replace(config.data, global_batch_size=0))
 
 
-def _examine(config: Config, journal: Path) -> tuple[list[Outcome], bool]:
-    """The outcomes, and whether every check was tried. After a crash or a hang, local ranks start again."""
+def _examine(config: Config, journal: Path, conclude: Callable[[list[Outcome], bool], int]) -> int:
+    """After a crash or a hang, local ranks start again for the remaining checks."""
     launched = detect_launcher()
     restartable = isinstance(launched, NodeEnv) and launched.count == 1 and config.launcher.name != "ray"
     done: list[Outcome] = []
+
+    def ended_by(error: Exception) -> list[Outcome]:
+        outcomes = [*done, _start_up(config)]
+        if journal.exists():
+            outcomes = [Outcome(**each) for each in json.loads(journal.read_text())]
+            journal.unlink()
+        outcomes[-1] = replace(outcomes[-1], detail=str(error))
+        console.speak_if(not isinstance(launched, RankEnv) or launched.local_rank == 0)  # the first node may be gone
+        console.say(str(outcomes[-1]))
+        return outcomes
+
     while True:
         try:
             launch = launcher_for(config)
             from loomtrain.preflight.doctor.examine import examine
 
-            return launch(partial(examine, done=done, journal=journal, restartable=restartable)), True
+            work = partial(examine, done=done, journal=journal, restartable=restartable)
+            outcomes = launch(work, on_abort=lambda error: conclude(ended_by(error), False))
         except Interrupted:
             raise
         except Exception as error:
-            began = journal.exists()
-            *done, last = pickle.loads(journal.read_bytes()) if began else [*done, _start_up(config)]
-            done.append(replace(last, detail=str(error)))
-            journal.unlink(missing_ok=True)
-            print(console.printable(str(done[-1])), flush=True)  # on any node: it may be the only one that knows
+            began, done = journal.exists(), ended_by(error)
             if not (began and restartable):
-                return done, False
+                return conclude(done, False)
+        else:
+            return conclude(outcomes, True)
+
+
+def _conclude(clean_up: ExitStack, as_json: bool, outcomes: list[Outcome], complete: bool) -> int:
+    console.speak_if(is_first())
+    console.say(report.verdict(outcomes, complete))
+    clean_up.close()
+    if as_json and is_first():
+        print(json.dumps(report.as_json(outcomes), indent=2), flush=True)
+    if all(each.passed for each in outcomes):
+        return 0
+    if not is_first():
+        time.sleep(_FIRST_RANKS_HEAD_START)
+    return FAILED
 
 
 def _start_up(config: Config) -> Outcome:

@@ -1,10 +1,10 @@
 """One rank's part in `loomtrain doctor`: run the checks in turn, and agree with the others on each outcome."""
 
-import pickle
+import json
 import traceback
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from loomtrain.preflight.doctor.bench import Bench
 from loomtrain.preflight.doctor.check import Check, Finding, failure
 from loomtrain.preflight.doctor.report import Outcome, versions
 from loomtrain.utils import console
+from loomtrain.utils.files import atomic_write
 from loomtrain.utils.signals import PreemptionSignal
 
 
@@ -31,7 +32,7 @@ def examine(run: Run, stop: PreemptionSignal, done: list[Outcome], journal: Path
     for check in checks[len(done) :]:
         causes = [each.avoid for each in outcomes if not each.passed and each.avoid and check.uses_the_rest]
         unfinished = Outcome(check.name, False, "", causes[0] if causes else check.avoid)
-        group.broadcast_object(partial(_record, journal, [*outcomes, unfinished]))
+        group.all_succeed(partial(_record, journal, [*outcomes, unfinished]))
         stop.heartbeat(True)
         torch.manual_seed(run.config.seed)
         try:
@@ -47,7 +48,7 @@ def examine(run: Run, stop: PreemptionSignal, done: list[Outcome], journal: Path
 
 def _record(journal: Path, outcomes: list[Outcome]) -> None:
     with suppress(FileNotFoundError):  # under Ray the command may run on another machine
-        journal.write_bytes(pickle.dumps(outcomes))
+        atomic_write(journal, json.dumps([asdict(each) for each in outcomes]))
 
 
 def _badness(finding: Finding) -> tuple[float, float]:
@@ -68,5 +69,6 @@ def _versions(bench: Bench) -> Iterator[Finding]:
     first = bench.launched.cpu.broadcast_object(lambda: mine)
     for name in sorted(name for name in mine | first if mine.get(name) != first.get(name)):
         yield failure(f"{name} is {mine.get(name, 'missing')}, and on rank 0 it is {first.get(name, 'missing')}")
-    nodes = bench.ranks // bench.local_ranks
-    yield Finding(f"the same on {nodes} x {bench.local_ranks} ranks, on {bench.device.compile_target()}")
+    yield Finding(
+        f"the same on every rank ({bench.ranks}, with {bench.local_ranks} a node); {bench.device.compile_target()}"
+    )

@@ -22,9 +22,9 @@ _IN_A_ROW = 4  # operations, between two waits for the device
 def checks(bench: Bench) -> Iterator[Check]:
     yield Check(MATMUL, partial(_matmul, bench))
     if bench.local_ranks > 1:
-        yield Check(WITHIN_NODE, partial(_link, bench, within=True), ALONE, True)
+        yield Check(WITHIN_NODE, partial(_link, bench, within=True), ALONE)
     if bench.ranks > bench.local_ranks:
-        yield Check(BETWEEN_NODES, partial(_link, bench, within=False), "trainer.num_nodes=1", True)
+        yield Check(BETWEEN_NODES, partial(_link, bench, within=False), "trainer.num_nodes=1")
 
 
 def _seconds(device: Device, operation: Callable[[Tensor], Tensor], x: Tensor) -> float:
