@@ -1,6 +1,7 @@
 """Hugging Face `Trainer` on one of versus_trainer.py's workloads. Like loomtrain, it writes a line a step."""
 
 import json
+import resource
 import sys
 import time
 from pathlib import Path
@@ -63,13 +64,17 @@ def main(job: dict, out: Path) -> None:
         optim="adamw_torch_fused",
         torch_compile=job["compiled"],
         train_sampling_strategy="sequential",  # the rows come grouped by length
-        use_cpu=True,
+        use_cpu=job["device"] == "cpu",
+        bf16=job["bf16"],
         logging_steps=1,
         save_strategy="no",
         report_to=[],
     )
     clock = Clock(out / "metrics.jsonl")
     transformers.Trainer(model, settings, collator(kind, job["model"]), rows, callbacks=[clock]).train()
+    rss = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    peak = rss if job["device"] == "cpu" else torch.cuda.max_memory_allocated()
+    (out / "summary.json").write_text(json.dumps({"peak_bytes": [peak]}))
 
 
 if __name__ == "__main__":

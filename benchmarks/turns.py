@@ -3,6 +3,7 @@
 A shared machine's speed drifts by a quarter within minutes, so one run after another would measure that.
 """
 
+import json
 import os
 import signal
 import subprocess
@@ -83,6 +84,23 @@ def in_turns(folder: Path, *commands: Command) -> list[Runner]:
         for runner in runners:
             runner.signal(signal.SIGKILL)
     return runners
+
+
+class Solo:
+    """A trainer that runs through and times itself. A GPU's steps are too short for turns, and go on in a pause."""
+
+    def __init__(self, folder: Path, command: Command) -> None:
+        run, started = Path(tempfile.mkdtemp(dir=folder)), time.perf_counter()
+        output = run.with_suffix(".output")
+        with output.open("w") as file, subprocess.Popen(command(run), stdout=file, stderr=file) as process:
+            while process.poll() is None and not ((run / "metrics.jsonl").exists() and steps_of(run)):
+                time.sleep(_GLANCE)
+            self.ends = [time.perf_counter() - started]
+        if process.returncode:
+            sys.exit(output.read_text())
+        self.steps, self.output = steps_of(run), output.read_text()
+        self.seconds = [step["step_seconds"] for step in self.steps]
+        self.peak = json.loads((run / "summary.json").read_text())["peak_bytes"][0]
 
 
 def training(*words: object) -> Command:

@@ -37,11 +37,15 @@ def our_words(workload: Workload, batches: Batches, folder: Path) -> list[str]:
     rows = folder / "rows.jsonl"
     rows.write_text("".join(json.dumps(example.row) + "\n" for batch in batches for example in batch))
     sizes = f"data.global_batch_size={workload.batch}", f"trainer.max_steps={len(batches)}"
-    return [workload.recipe, *AS_THE_PEER, *NO_OUTPUT, f"data.train_dir={rows}", *sizes]
+    bos = ["data.always_add_bos=true"] * (workload.kind == "lora")  # the peer's rows have it
+    return [workload.recipe, *AS_THE_PEER, *NO_OUTPUT, f"data.train_dir={rows}", *sizes, *bos]
 
 
-def peer(workload: Workload, batches: Batches, setting: str, folder: Path) -> Command:
+def peer(
+    workload: Workload, batches: Batches, setting: str, folder: Path, device: str = "cpu", bf16: bool = False
+) -> Command:
     job = {name: getattr(workload, name) for name in ("kind", "model", "batch", "micro_batch")}
+    job |= {"device": device, "bf16": bf16}
     rows = [example.tokenized for batch in batches for example in batch]
     path = folder / "job.json"
     path.write_text(json.dumps(job | {"rows": rows, "lora": LORA, "rate": RATE, "compiled": setting == "compiled"}))
@@ -49,12 +53,18 @@ def peer(workload: Workload, batches: Batches, setting: str, folder: Path) -> Co
 
 
 def compare(workload: Workload, both: tuple[Batches, Batches], setting: str, rounds: int, folder: Path) -> Comparison:
-    warm, steps = workload.warm_up, len(both[0]) - workload.warm_up
-    our_batches, peer_batches = (batches[:warm] + batches[warm:] * rounds for batches in both)
+    our_batches, peer_batches = (workload.repeated(batches, rounds) for batches in both)
     words = our_words(workload, our_batches, folder)
     train(folder, *words, "trainer.max_steps=1")  # warms our caches; the peer's rows come tokenized
-    runners = ours, theirs = in_turns(folder, training(*words), peer(workload, peer_batches, setting, folder))
+    runners = in_turns(folder, training(*words), peer(workload, peer_batches, setting, folder))
+    return summed_up(workload, both, setting, rounds, runners)
 
+
+def summed_up(
+    workload: Workload, both: tuple[Batches, Batches], setting: str, rounds: int, runners: list
+) -> Comparison:
+    warm, steps = workload.warm_up, len(both[0]) - workload.warm_up
+    (ours, theirs), peer_batches = runners, workload.repeated(both[1], rounds)
     trained = round(sum(step["tokens_per_second"] * step["step_seconds"] for step in ours.steps))
     if trained != (given := sum(len(example) for batch in peer_batches for example in batch)):
         sys.exit(f"loomtrain trained on {trained} tokens, and the peer on {given}.")

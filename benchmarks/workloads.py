@@ -60,6 +60,9 @@ class Workload:
         warm = [pool[_POOL // 10 + 1], pool[_POOL // 4 + 1]]
         return warm + self._cut(shuffled), warm + timed
 
+    def repeated(self, batches: Batches, rounds: int) -> Batches:
+        return batches[: self.warm_up] + batches[self.warm_up :] * rounds
+
     def flops(self, batches: Batches) -> float:
         """Matrix products that the gradients need: none for padding, hidden keys, or positions that no loss reads."""
         model = transformers.AutoConfig.from_pretrained(self.model)
