@@ -63,6 +63,6 @@ fi
 for workload in llama classes lora masked; do
   part "benchmark $workload" benchmark 90 $((limit / 2)) "$python" "$root/benchmarks/offline.py" --only $workload
 done
-[ ! -e "$out/benchmark.log" ] || awk '/^(\||In bf16)/ && !seen[$0]++' "$out/benchmark.log" | tee -a "$out/summary.txt"
+[ ! -e "$out/benchmark.log" ] || say "$(awk '/^\|/ && !seen[$0]++' "$out/benchmark.log")"
 echo "The results are in $out"
 exit $failed

@@ -77,7 +77,10 @@ def _attention(device: Device, dtype: torch.dtype, rate: float, wants_own: bool)
     if wants_own and isinstance(device, Cpu) and not device.own_attention:
         yield failure("loomtrain's kernel could not be built with g++")
     for ragged, causal, shared_heads in product((True, False), (True, False), (_HEADS, _HEADS // 2)):
+        cudnn = torch.backends.cuda.cudnn_sdp_enabled()
+        device.expect_lengths(not ragged)  # so that the kernel is the one that such a run gets
         yield from _attention_case(device, dtype, rate, ragged, causal, shared_heads)
+        torch.backends.cuda.enable_cudnn_sdp(cudnn)
 
 
 def _attention_case(
@@ -162,13 +165,14 @@ def _optimizer(bench: Bench) -> Iterator[Finding]:
         group["fused"] = False
     before = [bucket.master.clone() for bucket in expected.buckets.trainable]
     for step in range(3):
-        gradients = [torch.randn_like(each) * 10 ** (-9 * torch.rand_like(each)) for each in before]  # down to eps
+        result = found.train_step.forward_backward([], step)
+        for ours, theirs in zip(found.buckets.trainable, expected.buckets.trainable, strict=True):
+            theirs.master.grad = torch.randn_like(theirs.master) * 10 ** (-9 * torch.rand_like(theirs.master))  # to eps
+            ours.gradients.copy_(theirs.master.grad)
         for run in (found, expected):
-            result = run.train_step.forward_backward([], step)
-            for bucket, gradient in zip(run.buckets.trainable, gradients, strict=True):
-                bucket.gradients.copy_(gradient)
             run.set_learning_rate(step)
-            run.train_step.optimizer_step(result)
+        found.train_step.optimizer_step(result)
+        expected.optimizer.step()
     for ours, theirs, start in zip(found.buckets.trainable, expected.buckets.trainable, before, strict=True):
         what = f"the update of {model.optim.name}"
         yield compare(what, ours.master.cpu() - start, theirs.master - start, TOLERANCES[torch.float32])
