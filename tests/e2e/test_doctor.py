@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -170,8 +171,21 @@ def test_a_compiled_run_passes():
 
 @pytest.mark.slow
 def test_without_a_compiler_the_silent_fallbacks_fail_and_the_advice_avoids_them():
-    words, no_compiler = ["trainer.accelerator=cpu", "precision=fp32"], [{"CXX": "/bin/false"}]
-    _, failed = doctor(*words, envs=no_compiler)
+    def failures(*more):  # in a new interpreter, since torch reads CXX when it is imported
+        words = (
+            sys.executable,
+            "-m",
+            "loomtrain",
+            "doctor",
+            "--json",
+            "trainer.accelerator=cpu",
+            "precision=fp32",
+            *more,
+        )
+        result = subprocess.run(words, env=os.environ | {"CXX": "/bin/false"}, stdout=subprocess.PIPE)
+        return {check["name"]: check for check in json.loads(result.stdout)["checks"] if not check["passed"]}
+
+    failed = failures()
     assert failed["compiled training on one device, fp32"]["detail"] == "the blocks ran uncompiled"
     assert ("attention, fp32" in failed) == cpu_attention.supported()
-    assert not doctor(*words, *{check["avoid"] for check in failed.values()}, envs=no_compiler)[1]
+    assert not failures(*{check["avoid"] for check in failed.values()})
