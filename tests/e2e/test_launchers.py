@@ -214,7 +214,7 @@ def test_torchrun_on_two_hosts_fails_when_one_dies_and_then_resumes(zoo, hosts):
 
 @needs("ip", root=True)
 def test_a_host_whose_cable_is_pulled_ends_the_job_within_a_minute_and_is_named(zoo, hosts):
-    words = *TRAIN, zoo.config("llama"), RUN, "trainer.max_steps=50000", "trainer.devices=2"
+    words = *TRAIN, zoo.config("llama"), RUN, "trainer.max_steps=50000", "trainer.devices=2", "data.micro_batch_size=1"
     meeting = "NNODES=2", "MASTER_ADDR=10.77.0.1", "GLOO_SOCKET_IFNAME=cable"
     with running(*([*host, "env", *meeting, f"NODE_RANK={index}", *words] for index, host in enumerate(hosts))) as jobs:
         until(lambda: metrics("run"))

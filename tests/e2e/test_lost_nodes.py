@@ -143,7 +143,7 @@ def wait_for(condition, agents):
 
 @pytest.mark.slow
 def test_torchrun_resumes_without_a_node_that_was_killed(zoo, torchrun):
-    words = zoo.config("llama"), "data.global_batch_size=6", EVERY_STEP
+    words = zoo.config("llama"), EVERY_STEP
     command("train", *words, "exp_manager.explicit_log_dir=unbroken")
     options = f"--nnodes=2:3 --max-restarts=3 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:{free_port()} "
     options += "--local-addr=127.0.0.1 --rdzv-conf=keep_alive_interval=2,last_call_timeout=15,is_host="

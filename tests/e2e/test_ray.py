@@ -121,7 +121,13 @@ def test_two_workers_on_one_host_give_their_ranks_different_gpus(zoo, private):
         "    open('gpus-' + os.environ['CUDA_VISIBLE_DEVICES'], 'w').close()"
     )
     env = private | {"RAY_OVERRIDE_RESOURCES": '{"GPU": 4}', "PYTHONPATH": str(Path("site").absolute())}
-    words = "launcher=ray", "trainer.accelerator=cuda", "trainer.num_nodes=2", "trainer.devices=2"
+    words = (
+        "launcher=ray",
+        "trainer.accelerator=cuda",
+        "trainer.num_nodes=2",
+        "trainer.devices=2",
+        "data.micro_batch_size=1",
+    )
     output = command("train", zoo.config("llama"), *words, "trainer.max_restarts=1", env=env, status=2)
     assert "CUDA cannot be used" in output and "Set launcher.max_failures=1" in output
     assert sorted(gpu for path in Path().glob("gpus-*") for gpu in path.name[5:].split(",")) == list("0123")

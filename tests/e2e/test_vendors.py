@@ -95,7 +95,7 @@ def test_two_hosts_of_two_ranks(zoo, machine, name, layout):
     machine(*MACHINES[name], name)
     words = "train", zoo.config("llama"), "model.num_layers=4", "trainer.max_steps=1", "trainer.devices=2"
     words += (f"distributed_strategy.pipeline_model_parallel_size={4 if layout == 'pp' else 1}",)
-    words += "exp_manager.explicit_log_dir=run", "data.global_batch_size=4"
+    words += "exp_manager.explicit_log_dir=run", "data.micro_batch_size=1"
     port = str(free_port())
     for process in [start_on_fake_vendor(*words, MASTER_PORT=port, **variables(host)) for host in "01"]:
         output_of(process)

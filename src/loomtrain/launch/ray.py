@@ -32,6 +32,7 @@ from loomtrain.utils.signals import SIGNALS, StopRequest, handlers_restored
 
 _SECONDS_BETWEEN_REPORTS = 0.5
 _SECONDS_TO_END_WORKERS = 30
+_FIT = "loomtrain-fit"  # the name of a thread
 _TOPOLOGY, _KIND = "ray.io/tpu-topology", "ray.io/accelerator-type"
 # Ray's actors would print each report, and a warning a second where there is no dashboard.
 _QUIET = {"worker_process_setup_hook": "loomtrain.utils.console.quiet_libraries"}
@@ -67,7 +68,9 @@ def run_on_ray(config: Config, compile_only: bool, work: Callable[..., Any], res
     try:
         return _fit(config, work, compile_only, [node for node in ray.nodes() if node["Alive"]])
     finally:
-        ray.shutdown()
+        # Under a running fit it would end the process before the error is told. Ray also shuts down at exit.
+        if not any(thread.name == _FIT for thread in threading.enumerate()):
+            ray.shutdown()
 
 
 def workers_for(config: Config, nodes: list[dict[str, float]]) -> tuple[int, int, dict[str, float]]:
@@ -161,7 +164,7 @@ def _until_done(trainer: Any, stop_file: Path, shutdown_timeout: float) -> Any:
     with handlers_restored():
         for number in SIGNALS:
             signal.signal(number, lambda number, _: stop.note(number))
-        (thread := threading.Thread(target=fit, daemon=True)).start()
+        (thread := threading.Thread(target=fit, name=_FIT, daemon=True)).start()
         while thread.is_alive():
             thread.join(0.1)
             stop.raise_if_repeated()
