@@ -142,7 +142,8 @@ def test_the_third_ctrl_c_ends_a_job_on_ray(zoo, private):
         os.kill(driver.pid, signal.SIGINT)
         time.sleep(0.5)
     result = driver.wait(60)
-    assert result.status == FAILED and "repeated Ctrl-C" in result.output and gone(started, 30)
+    assert result.status == FAILED and "repeated Ctrl-C" in result.output
+    assert gone(started, 120)  # Ray's own agents take a while to notice
 
 
 def test_a_local_ray_without_the_devices_is_refused(zoo):
