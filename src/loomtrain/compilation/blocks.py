@@ -91,6 +91,8 @@ class Compiler:
         self.uses_cache = self.device.compile_backend == "inductor"  # a vendor's compiler has its own
         self.publishes = first and self.uses_cache
         self.works, self.misses, self.tp = True, 0, mesh.tp_cpu
+        name = self.device.compile_backend  # one backend for all blocks, or torch would trace each of them anew
+        self.backend = torch_private.watched_backend(name, self._agree) if name and self.tp.size > 1 else None
         self.compiled: dict[Any, Callable[..., Any]] = {}
 
     def __call__(self, half: BlockHalf, eager: Callable[..., Any], *inputs: Tensor) -> Any:
@@ -99,9 +101,7 @@ class Compiler:
         if not self.compiled and self.uses_cache:
             use_cache(self.cache)
         if eager not in self.compiled:
-            name = self.device.compile_backend
-            backend = torch_private.watched_backend(name, self._agree) if name and self.tp.size > 1 else None
-            self.compiled[eager] = compile_half(self.device, eager, backend)
+            self.compiled[eager] = compile_half(self.device, eager, self.backend)
         try:
             result = self.compiled[eager](*half.mark(inputs))
         except torch_private.compiler_error() as error:
