@@ -108,7 +108,11 @@ class Trainer:
         600.0, "Seconds to finish the step and save after a signal.", ALWAYS, above=0, most=10**9
     )
     hang_timeout: float = setting(
-        1800.0, "Seconds that a rank waits for another before the job fails.", ALWAYS, above=0, most=10**9
+        1800.0,
+        "Seconds that a rank may wait for another, or be idle, before the job fails.",
+        ALWAYS,
+        above=0,
+        most=10**9,
     )
     node_timeout: float = setting(
         30.0, "Seconds of silence after which another node counts as lost.", when.SEVERAL_NODES, above=0, most=10**9
