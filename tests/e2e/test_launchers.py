@@ -219,7 +219,7 @@ def test_a_host_whose_cable_is_pulled_ends_the_job_within_a_minute_and_is_named(
     with running(*([*host, "env", *meeting, f"NODE_RANK={index}", *words] for index, host in enumerate(hosts))) as jobs:
         until(lambda: metrics("run"))
         subprocess.run([*hosts[1], "ip", "link", "set", "cable", "down"], check=True)
-        assert [jobs[0].wait(60), jobs[1].wait(10)] == [FAILED] * 2
+        assert [jobs[0].wait(60), jobs[1].wait(20)] == [FAILED] * 2
     assert "on node 1 (" in summary("run")["error"] and "has been silent" in summary("run")["error"]
 
 
@@ -287,6 +287,7 @@ def test_the_example_sbatch_file_requeues_itself_and_resumes(zoo, cluster, tasks
     cluster("scancel", "--signal=USR1", job)  # what Slurm sends before the time limit
     until(lambda: "PENDING" in cluster("squeue", "--format=%T"))
     assert summary("run")["status"] == "interrupted"
+    time.sleep(3)  # Slurm refuses a start in the second in which it revoked the job's credential
     cluster("scontrol", "update", f"JobId={job}", "StartTime=now")
     until(lambda: not cluster("squeue", "--noheader"))
     assert losses() == local_losses(zoo) and "Resuming after step 2" in Path("slurm.log").read_text()

@@ -1,3 +1,4 @@
+import time
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 from typing import Any
@@ -11,10 +12,14 @@ from loomtrain.engine.run_dir import RunDirectory
 from loomtrain.errors import INTERRUPTED, UserError
 from loomtrain.launch import launcher_for, problems_here
 from loomtrain.launch.environment import RankEnv, detect_launcher
+from loomtrain.launch.process import PeerFailed
 from loomtrain.utils import console
 from loomtrain.utils.gc import gc_paused
 
 HELP = "Train a model, or resume its run."
+
+# Seconds. Each side of a broken network blames the other, and the summary should have the first node's account.
+_FIRST_NODES_LEAD = 4
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -44,9 +49,12 @@ def train(config: Config) -> dict[str, Any]:
         from loomtrain.lightning.fit import fit
 
     def record(error: Exception) -> None:
+        launched = detect_launcher()
+        if isinstance(error, PeerFailed) and (launched.rank if isinstance(launched, RankEnv) else launched.index):
+            time.sleep(_FIRST_NODES_LEAD)
         if not isinstance(error, UserError):
             with suppress(OSError):  # such as the full disk that ended the run
-                RunDirectory(config).record_failure(error, ranks_are_gone=not isinstance(detect_launcher(), RankEnv))
+                RunDirectory(config).record_failure(error, ranks_are_gone=not isinstance(launched, RankEnv))
 
     try:
         return launch(fit, restarts=config.trainer.max_restarts, on_abort=record)
