@@ -163,6 +163,7 @@ def test_conversations_in_each_form(read):
         ({"conversations": share}, both.replace("<s>", "<s><system>s<end>")),
         ({"system": "s", "conversations": share[1:]}, both.replace("<s>", "<s><system>s<end>")),
         ({"prompt": ROUNDS[:3], "completion": ROUNDS[3:]}, unlearned + last),
+        ({"messages": [user("a"), assistant("b", train="0"), *ROUNDS[2:]]}, unlearned + last),
     ]
     got = read([row for row, _ in forms])
     assert got.texts == [text for _, text in forms] and "of the rows" not in got.notices

@@ -20,6 +20,7 @@ _ROLES = {
     "human": "user",
 }
 _MARKS = "weight", "train", "training"  # 0 or false: the turn is not learned
+_MARKS_AS_TEXT = {"0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
 _SKIPPED = "\0skipped"
 
 
@@ -126,6 +127,8 @@ def _message(fields: Fields, name: str, given: Any) -> Message:
 
     for mark in _MARKS:  # one that cannot be obeyed stays, and is named with the other keys that have no effect
         obeyed = (0, 1) if message["role"] == "assistant" else (0,)
+        if isinstance(text := message.get(mark), str):
+            message[mark] = _MARKS_AS_TEXT.get(text.strip().casefold(), text)
         if message.get(mark) in obeyed and not message.pop(mark):
             message[_SKIPPED] = True
     return message
