@@ -115,7 +115,8 @@ class TrainStep:
 
     def add_parameter_norm(self, result: StepResult) -> None:
         """Of the updated weights. It joins the step's other figures, so that the host waits only once."""
-        result.values = torch.cat([result.values[:4], self.squared_parameter_norm(), result.values[5:]])
+        squares = self.squared_parameter_norm()  # first, so that with lazy tensors its graph holds nothing else
+        result.values = torch.cat([result.values[:4], squares, result.values[5:]])
         vars(result).pop("_on_host", None)  # an optimizer that is not fused has had to read it
         self.mesh.device.mark_step()
 
