@@ -26,7 +26,7 @@ def same_data(run: Run, stored: dict[str, Any]) -> bool:
 
 def data_was_corrected(run: Run, stored: dict[str, Any]) -> bool:
     """Version 0.1 stored no further digests, and read this data in a way that has since been corrected."""
-    return "digests" not in stored and bool(run.task.corrections) and not same_data(run, stored)
+    return "digests" not in stored and bool(run.task.corrections)
 
 
 def base_was_replaced(run: Run, checkpoint: Checkpoint) -> bool:

@@ -180,7 +180,7 @@ def _resume(run: Run, checkpoint: Checkpoint, own: bool) -> None:
     console.say(f"Resuming after step {state['step']}, from {checkpoint.folder}.")
     if changes and not own:
         console.say("\n  ".join(["Changed since that checkpoint:", *changes]))
-    if "digests" not in state["data"] and run.task.corrections:
+    if data_was_corrected(run, state["data"]):
         notice = "An earlier loomtrain saved it. This version reads the data differently:"
         console.say("\n  ".join([notice, *dict.fromkeys(run.task.corrections)]))
     if checkpoint.architecture.tied and not run.task.architecture.tied and run.task.head is Head.LM:
