@@ -11,12 +11,14 @@ from torch.utils.checkpoint import checkpoint
 
 from loomtrain.compilation.blocks import compile_half
 from loomtrain.config import Config
+from loomtrain.data.batch import StaticShape
 from loomtrain.devices.cpu import Cpu
 from loomtrain.hardware import detect
 from loomtrain.kernels import cpu_attention
 from loomtrain.kernels.cpu import cpu_kernels
 from loomtrain.kernels.cpu_dropout import dropout
 from loomtrain.kernels.cuda import flash_attention, torch_varlen_attn
+from loomtrain.kernels.sdpa import sdpa, sdpa_attention
 from loomtrain.kernels.varlen import VarlenAttention
 
 CPU = torch.device("cpu")
@@ -31,12 +33,13 @@ def own(lengths, causal):
     return VarlenAttention(cpu_attention.attention, lambda *_: True)(lengths, causal, CPU)
 
 
-def by_the_book(query, key, value, lengths, causal, factors=1):
+def by_the_book(query, key, value, lengths, causal, factors=1, window=None):
     """All scores at once, in float64. `factors` is (heads, queries, keys)."""
     query, key, value = (
         each.double().repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (query, key, value)
     )
     seen = torch.block_diag(*(torch.ones(length, length) for length in lengths))
+    seen = seen.tril(window - 1).triu(1 - window) if window else seen
     scores = torch.einsum("qhs,khs->hqk", query, key) / query.shape[2] ** 0.5
     weights = scores.masked_fill((seen.tril() if causal else seen) == 0, -torch.inf).softmax(2)
     return torch.einsum("hqk,khs->qhs", weights * factors, value).flatten(1)
@@ -113,6 +116,49 @@ def test_our_attentions_mask_is_unrelated_between_calls_heads_queries_and_keys()
             assert (masks == masks.roll(shift, dim)).float().mean().item() == pytest.approx(0.5, abs=0.003)
 
 
+ROWS = {
+    "equal": ([300, 300], None),
+    "ragged": ([300, 1, 190, 41, 30], None),
+    "static": ([300, 300], StaticShape(2, 300, 600, packed=False, masked=False)),
+    "packed": ([300, 1, 170, 129], StaticShape(2, 300, 600, packed=True, masked=True)),
+}
+
+
+@pytest.mark.parametrize("rows", ROWS)
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("window", "rate"), [(1, 0.0), (17, 0.0), (18, 0.3), (128, 0.0), (131, 0.3), (299, 0.0)])
+def test_a_window_through_sdpa_equals_the_formula(rows, causal, window, rate):
+    lengths, static = ROWS[rows]
+    torch.manual_seed(0)
+    inputs = [torch.randn(sum(lengths), heads, 8, requires_grad=True) for heads in (2, 1, 1)]
+    attend = cpu_kernels(portable=False, own_attention=False).attention(lengths, causal, CPU, static, window)
+
+    def ours(*arguments):
+        torch.manual_seed(1)
+        return attend(*arguments)
+
+    factors = kept_by(ours, sum(lengths), 2, rate) / (1 - rate) if rate else 1
+    expected = with_gradients(by_the_book(*inputs, lengths, causal, factors, window), inputs)
+    for one, other in zip(with_gradients(ours(*inputs, rate), inputs), expected, strict=True):
+        assert (one - other).abs().max() <= 2e-5 * max(1, other.abs().max())
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("static", [None, StaticShape(1, 4096, 4096, packed=True, masked=True)])
+def test_scores_outside_the_window_are_not_computed_and_a_covering_window_changes_nothing(causal, static):
+    def calls(window):
+        def kernel(query, key, value, mask, causal, rate):
+            seen.append((query.shape[2], key.shape[2], mask is None, causal))
+            return sdpa(query, key, value, mask, causal, rate)
+
+        seen, inputs = [], torch.empty(3, 4096, 2, 8, device="meta")
+        sdpa_attention([4096], causal, torch.device("meta"), static, window, kernel)(*inputs, 0.0)
+        return seen
+
+    assert sum(queries * keys for queries, keys, *_ in calls(65)) <= 4096 * (192 if causal else 256)
+    assert calls(4096) == calls(None) and len(calls(None)) == 1
+
+
 def test_compiled_dropout_draws_anew_and_keeps_each_mask_for_the_backward_pass(tmp_path):
     def three(x):
         return dropout(x[0], 0.25), dropout(x[1], 0.25), checkpoint(dropout, x[2], 0.25, use_reentrant=False)
@@ -130,24 +176,26 @@ def test_compiled_dropout_draws_anew_and_keeps_each_mask_for_the_backward_pass(t
 
 
 def documented_varlen(query, key, value, edges, key_edges, longest, longest_key, *, window_size):
-    assert edges.dtype == torch.int32 and longest == edges.diff().max() and window_size in [(-1, 0), (-1, -1)]
-    parts = ([each[start:stop].transpose(0, 1) for each in (query, key, value)] for start, stop in pairwise(edges))
-    return torch.cat(
-        [scaled_dot_product_attention(*part, is_causal=not window_size[1]) for part in parts], 1
-    ).transpose(0, 1)
+    assert edges.dtype == torch.int32 and longest == edges.diff().max()
+    left, right = (len(query) if reach == -1 else reach for reach in window_size)
+    seen = torch.block_diag(*(torch.ones(length, length) for length in edges.diff())).tril(right).triu(-left)
+    return scaled_dot_product_attention(*(each.transpose(0, 1) for each in (query, key, value)), seen > 0).transpose(
+        0, 1
+    )
 
 
+@pytest.mark.parametrize("window", [None, 1, 3])
 @pytest.mark.parametrize("causal", [True, False])
 @pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_variable_length_attention_equals_padded_rows(place, causal):
+def test_variable_length_attention_equals_padded_rows(place, causal, window):
     torch.manual_seed(0)
     inputs = [torch.randn(12, heads, 16, device=place).bfloat16().requires_grad_() for heads in (4, 2, 2)]
     kernel = torch_varlen_attn() if place == "cuda" else documented_varlen
-    attend = flash_attention(kernel)([5, 1, 6], causal, torch.device(place))
+    attend = flash_attention(kernel)([5, 1, 6], causal, torch.device(place), None, window)
     ours, exact = attend(*inputs, 0.0), attend(*(each.float() for each in inputs), 0.0)  # fp32 goes to padded rows
     gradients = [torch.autograd.grad(each.float().square().sum(), inputs) for each in (ours, exact)]
     for actual, expected in zip([ours, *gradients[0]], [exact, *gradients[1]], strict=True):
-        assert (actual.float() - expected.float()).norm() < 0.02 * expected.float().norm()
+        assert (actual.float() - expected.float()).norm() < 0.02 * max(1e-3, expected.float().norm())
     assert_rounding(
         exact[5].cpu(), inputs[2][5].float().repeat_interleave(2, 0).flatten().cpu()
     )  # it sees itself alone

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.utils.checkpoint
@@ -13,8 +13,18 @@ from loomtrain.data.batch import StaticShape
 from loomtrain.kernels.sdpa import sdpa_attention
 
 Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]  # query, key, value as (tokens, heads, size); dropout
-# Prepares attention for one micro-batch: from its sequences' lengths, and whether attention is causal.
-Attention = Callable[[Sequence[int], bool, torch.device, StaticShape | None], Attend]
+
+
+class Attention(Protocol):
+    def __call__(
+        self,
+        lengths: Sequence[int],
+        causal: bool,
+        device: torch.device,
+        static: StaticShape | None = None,
+        window: int | None = None,
+    ) -> Attend:
+        """Prepare attention for one micro-batch's sequences. A query sees the keys at a distance below `window`."""
 
 
 @dataclass(frozen=True)

@@ -29,5 +29,5 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, c
     if causal:
         mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
     if mask is not None:
-        scores += torch.where(mask, 0.0, -torch.inf)
+        scores += mask if mask.is_floating_point() else torch.where(mask, 0.0, -torch.inf)
     return (scores.softmax(-1) * cpu_dropout.keep_mask(scores, rate).view(torch.uint8)) @ value / (1 - rate)

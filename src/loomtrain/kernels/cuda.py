@@ -34,12 +34,14 @@ def torch_varlen_attn() -> Callable[..., Tensor] | None:
 
 
 def flash_attention(varlen_attn: Callable[..., Tensor]) -> VarlenAttention:
-    def kernel(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, longest: int, causal: bool, _: float) -> Tensor:
-        inputs = q, *repeat_kv(q, k, v), cu_seqlens, cu_seqlens, longest, longest
-        return varlen_attn(*inputs, window_size=(-1, 0 if causal else -1))
+    def kernel(
+        q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, longest: int, causal: bool, _: float, window: int | None
+    ) -> Tensor:
+        inputs, reach = (q, *repeat_kv(q, k, v), cu_seqlens, cu_seqlens, longest, longest), (window or 0) - 1
+        return varlen_attn(*inputs, window_size=(reach, 0 if causal else reach))
 
-    def supports(query: Tensor, dropout: float, ragged: bool) -> bool:
+    def supports(query: Tensor, dropout: float, ragged: bool, windowed: bool) -> bool:
         size = query.shape[2]
-        return ragged and not dropout and query.dtype == torch.bfloat16 and size % 8 == 0 and size <= 256
+        return (ragged or windowed) and not dropout and query.dtype == torch.bfloat16 and size % 8 == 0 and size <= 256
 
     return VarlenAttention(kernel, supports, partial(sdpa_attention, kernel=cuda_sdpa))

@@ -1,6 +1,7 @@
 """Attention over sequences that lie end to end, through a kernel such as SDPA that needs rows of equal length."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -8,10 +9,12 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from loomtrain.data.batch import StaticShape
+from loomtrain.kernels.window import SlidingWindow
 from loomtrain.utils.transfer import to_device
 
-# query, key, value as (rows, heads, length, size); a boolean mask or None; causal; dropout
+# query, key, value as (rows, heads, length, size); a mask, boolean or to be added, or None; causal; dropout
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, bool, float], Tensor]
+_OnRows = Callable[[Tensor, Tensor, Tensor, float], Tensor]  # a kernel that has been given its mask
 
 _SHORTEST_IN_GROUP = 0.6  # of its longest: less pads more, more calls the kernel more often
 
@@ -22,11 +25,16 @@ def sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal:
 
 
 def sdpa_attention(
-    lengths: Sequence[int], causal: bool, device: torch.device, static: StaticShape | None = None, kernel: Kernel = sdpa
+    lengths: Sequence[int],
+    causal: bool,
+    device: torch.device,
+    static: StaticShape | None = None,
+    window: int | None = None,
+    kernel: Kernel = sdpa,
 ) -> "StaticAttention | PaddedAttention":
     if static:
-        return StaticAttention(lengths, causal, kernel, device, static)
-    return PaddedAttention(lengths, causal, kernel, device)
+        return StaticAttention(lengths, causal, window, kernel, device, static)
+    return PaddedAttention(lengths, causal, window, kernel, device)
 
 
 def repeat_kv(query: Tensor, *shared: Tensor) -> list[Tensor]:
@@ -38,19 +46,31 @@ def repeat_kv(query: Tensor, *shared: Tensor) -> list[Tensor]:
 class StaticAttention:
     """For sequences that fill rows of one length. Only the mask's values change from one micro-batch to the next."""
 
-    def __init__(self, lengths: Sequence[int], causal: bool, kernel: Kernel, device: torch.device, static: StaticShape):
-        self.causal, self.kernel, self.rows = causal and not static.masked, kernel, static.rows
-        self.mask: Tensor | None = None
+    def __init__(
+        self,
+        lengths: Sequence[int],
+        causal: bool,
+        window: int | None,
+        kernel: Kernel,
+        device: torch.device,
+        static: StaticShape,
+    ) -> None:
+        self.rows, ids, mask = static.rows, None, None
         if static.masked:
-            ids = to_device(np.repeat(np.arange(len(lengths)), lengths).reshape(static.rows, 1, -1), device)
-            self.mask = ids[..., None] == ids[:, :, None]
+            ids = to_device(np.repeat(np.arange(len(lengths)), lengths).reshape(static.rows, -1), device)
+        if window and window < static.length:
+            self.attend: _OnRows = partial(SlidingWindow(static.length, window, causal, ids, device), kernel)
+            return
+        if ids is not None:
+            mask = ids[:, None, :, None] == ids[:, None, None]
             if causal:
                 positions = torch.arange(static.length, device=device)
-                self.mask = self.mask & (positions[:, None] >= positions)
+                mask = mask & (positions[:, None] >= positions)
+        self.attend = lambda query, key, value, rate: kernel(query, key, value, mask, causal and mask is None, rate)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
         query, key, value = (each.unflatten(0, (self.rows, -1)).transpose(1, 2) for each in (query, key, value))
-        return self.kernel(query, key, value, self.mask, self.causal, dropout).transpose(1, 2).flatten(0, 1).flatten(1)
+        return self.attend(query, key, value, dropout).transpose(1, 2).flatten(0, 1).flatten(1)
 
 
 class PaddedAttention:
@@ -59,19 +79,27 @@ class PaddedAttention:
     Sequences of similar length are padded to rows together; a block-diagonal mask would be many times slower.
     """
 
-    def __init__(self, lengths: Sequence[int], causal: bool, kernel: Kernel, device: torch.device) -> None:
-        self.causal, self.kernel = causal, kernel
-        self.shapes = [(len(lengths), lengths[0])]
-        self.masks: list[Tensor | None] = [None]
+    def __init__(
+        self, lengths: Sequence[int], causal: bool, window: int | None, kernel: Kernel, device: torch.device
+    ) -> None:
+        def on_rows(real: np.ndarray) -> _OnRows:
+            # Padding follows the real tokens, so a causal mask already hides it.
+            ids = None if causal or real.all() else to_device(real, device)
+            if window and window < real.shape[1]:
+                return partial(SlidingWindow(real.shape[1], window, causal, ids, device), kernel)
+            mask = None if ids is None else ids[:, None, None]
+            return lambda query, key, value, rate: kernel(query, key, value, mask, causal, rate)
+
         self.to_rows: Tensor | None = None
         self.to_tokens: Tensor | None = None
-        if len(set(lengths)) > 1:
-            self._group(np.array(lengths), device)
+        ragged = len(set(lengths)) > 1
+        groups = self._group(np.array(lengths), device) if ragged else [np.ones((len(lengths), lengths[0]), bool)]
+        self.shapes, self.attends = [real.shape for real in groups], [on_rows(real) for real in groups]
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
-        groups = zip(self._rows(query), self._rows(key), self._rows(value), self.masks, strict=True)
-        outputs = [self.kernel(*group, self.causal, dropout).transpose(1, 2) for group in groups]
-        flat = [output.reshape(-1, query.shape[1] * query.shape[2]) for output in outputs]
+        groups = zip(self.attends, self._rows(query), self._rows(key), self._rows(value), strict=True)
+        outputs = [attend(q, k, v, dropout).transpose(1, 2) for attend, q, k, v in groups]
+        flat = [output.flatten(0, 1).flatten(1) for output in outputs]
         return flat[0] if self.to_tokens is None else torch.cat(flat).index_select(0, self.to_tokens)
 
     def _rows(self, tokens: Tensor) -> list[Tensor]:
@@ -80,20 +108,17 @@ class PaddedAttention:
             parts = tokens.index_select(0, self.to_rows).split([rows * length for rows, length in self.shapes])
         return [part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, self.shapes, strict=True)]
 
-    def _group(self, lengths: np.ndarray, device: torch.device) -> None:
+    def _group(self, lengths: np.ndarray, device: torch.device) -> list[np.ndarray]:
+        """Returns for each group which places of its rows hold a real token."""
         starts = lengths.cumsum() - lengths
         waiting = np.argsort(-lengths, kind="stable")
-        self.shapes, self.masks, sources, reals = [], [], [], []
+        sources, reals = [], []
         while len(waiting):
             longest = int(lengths[waiting[0]])
             members, waiting = np.split(waiting, [(lengths[waiting] >= _SHORTEST_IN_GROUP * longest).sum()])
-            real = np.arange(longest) < lengths[members, None]
-            # Padding follows the real tokens, so a causal mask already hides it.
-            masked = not (self.causal or real.all())
-            self.shapes.append(real.shape)
-            self.masks.append(to_device(real[:, None, None], device) if masked else None)
-            sources.append((starts[members, None] + np.arange(longest) * real).ravel())
-            reals.append(real.ravel())
-        to_rows, slots = np.concatenate(sources), np.flatnonzero(np.concatenate(reals))
+            reals.append(np.arange(longest) < lengths[members, None])
+            sources.append(starts[members, None] + np.arange(longest) * reals[-1])
+        to_rows, slots = np.concatenate(sources, None), np.flatnonzero(np.concatenate(reals, None))
         self.to_rows = to_device(to_rows, device)
         self.to_tokens = to_device(slots[np.argsort(to_rows[slots])], device)
+        return reals

@@ -16,19 +16,26 @@ from loomtrain.utils.transfer import to_device
 
 @dataclass(frozen=True)
 class VarlenAttention:
-    kernel: Callable[..., Tensor]  # query, key, value, cu_seqlens, the longest length, causal, dropout
-    supports: Callable[[Tensor, float, bool], bool]  # query, dropout, whether the lengths differ
+    kernel: Callable[..., Tensor]  # query, key, value, cu_seqlens, the longest length, causal, dropout, window
+    supports: Callable[[Tensor, float, bool, bool], bool]  # query, dropout, whether the lengths differ, windowed
     fallback: Attention = sdpa_attention
 
     def __call__(
-        self, lengths: Sequence[int], causal: bool, device: torch.device, static: StaticShape | None = None
+        self,
+        lengths: Sequence[int],
+        causal: bool,
+        device: torch.device,
+        static: StaticShape | None = None,
+        window: int | None = None,
     ) -> Attend:
+        longest, ragged = max(lengths), len(set(lengths)) > 1
+        window = window if window and window < longest else None
         cu_seqlens = cache(lambda: to_device(np.cumsum([0, *lengths], dtype=np.int32), device))
-        fallback, ragged = cache(partial(self.fallback, lengths, causal, device, static)), len(set(lengths)) > 1
+        fallback = cache(partial(self.fallback, lengths, causal, device, static, window))
 
         def attend(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
-            if not self.supports(query, dropout, ragged):
+            if not self.supports(query, dropout, ragged, bool(window)):
                 return fallback()(query, key, value, dropout)
-            return self.kernel(query, key, value, cu_seqlens(), max(lengths), causal, dropout).flatten(1)
+            return self.kernel(query, key, value, cu_seqlens(), longest, causal, dropout, window).flatten(1)
 
         return attend

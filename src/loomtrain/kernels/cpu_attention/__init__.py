@@ -124,11 +124,13 @@ _attend_backward.register_fake(_gradients)
 _attend.register_autograd(_backward, setup_context=_setup_context)
 
 
-def suits(query: Tensor, dropout: float, ragged: bool) -> bool:
+def suits(query: Tensor, dropout: float, ragged: bool, windowed: bool) -> bool:
     wider = torch.backends.cpu.get_cpu_capability() == "AVX512"  # which torch's fused kernel uses, and ours does not
-    return query.dtype == torch.float32 and bool(dropout or not wider)
+    return query.dtype == torch.float32 and not windowed and bool(dropout or not wider)
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, _: int, causal: bool, rate: float) -> Tensor:
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, _: int, causal: bool, rate: float, window: int | None = None
+) -> Tensor:
     edges = cu_seqlens.long()
     return _attend(q, k, v, edges, new_seed() if rate else edges[0], causal, rate)[0]

@@ -23,6 +23,7 @@ from loomtrain.preflight.doctor.check import NAMES, TOLERANCES, Check, Finding, 
 
 _RATE = 0.25  # of dropout
 _HEADS = 4
+_WINDOW = 21
 
 
 def checks(bench: Bench) -> Iterator[Check]:
@@ -76,23 +77,25 @@ def _share_dropped(what: str, kept: Tensor) -> Finding:
 def _attention(device: Device, dtype: torch.dtype, rate: float, wants_own: bool) -> Iterator[Finding]:
     if wants_own and isinstance(device, Cpu) and not device.own_attention:
         yield failure("loomtrain's kernel could not be built with g++")
-    for ragged, causal, shared_heads in product((True, False), (True, False), (_HEADS, _HEADS // 2)):
+    variants = (_HEADS, None), (_HEADS // 2, None), (_HEADS // 2, _WINDOW)
+    for ragged, causal, (shared_heads, window) in product((True, False), (True, False), variants):
         cudnn = torch.backends.cuda.cudnn_sdp_enabled()
         device.expect_lengths(not ragged)  # so that the kernel is the one that such a run gets
-        yield from _attention_case(device, dtype, rate, ragged, causal, shared_heads)
+        yield from _attention_case(device, dtype, rate, ragged, causal, shared_heads, window)
         torch.backends.cuda.enable_cudnn_sdp(cudnn)
 
 
 def _attention_case(
-    device: Device, dtype: torch.dtype, rate: float, ragged: bool, causal: bool, shared_heads: int
+    device: Device, dtype: torch.dtype, rate: float, ragged: bool, causal: bool, shared_heads: int, window: int | None
 ) -> Iterator[Finding]:
     row, size = (64, 128) if rate else (200, 64)
     lengths = [row, 1, 23, row - 24] if ragged else [row, row]
     kinds = "ragged" if ragged else "equal-length", "causal" if causal else "bidirectional"
-    what = f"{' '.join(kinds)}{' grouped-query' * (shared_heads < _HEADS)} attention"
+    what = f"{' '.join(kinds)}{' grouped-query' * (shared_heads < _HEADS)}{' sliding-window' * bool(window)} attention"
     sequence = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
     position = torch.cat([torch.arange(length) for length in lengths])
     visible = (sequence[:, None] == sequence) & ((position[:, None] >= position) | (not causal))
+    visible &= (position[:, None] - position).abs() < (window or row)
     query, key, value = (torch.randn(2 * row, heads, size) for heads in (_HEADS, shared_heads, shared_heads))
     if rate:  # these columns of the result are then the attention weights themselves
         value[..., :row] = functional.one_hot(position, row)[:, None]
@@ -109,7 +112,7 @@ def _attention_case(
         return torch.einsum("hqk,khd->qhd", weights, value).flatten(1)
 
     static = StaticShape(2, row, 2 * row, ragged, ragged) if device.portable else None
-    attend = device.kernels.attention(lengths, causal, device.torch_device, static)
+    attend = device.kernels.attention(lengths, causal, device.torch_device, static, window)
     yield from _against(
         what, lambda q, k, v: attend(q, k, v, rate), formula, device, dtype, query=query, key=key, value=value
     )
