@@ -40,9 +40,10 @@ class Task(ABC):
     causal: ClassVar[bool | None] = None  # whether it needs a causal model; None if either kind suits it
     metrics: ClassVar[dict[str, Metric]] = {"loss": Metric("loss", "min")}  # that are shown and can be monitored
     metrics_in_training: ClassVar[bool] = False  # whether training steps log them too
-    pipeline: ClassVar[str]  # the one of `transformers` that runs the exported model
+    pipeline: ClassVar[str | None] = None  # the one of `transformers` that runs the exported model
     sequences_in_example: ClassVar[int] = 1  # of up to seq_length tokens each
     sum_shapes: dict[str, tuple[int, ...]]  # of `Loss.sums`
+    target_size = 0  # the length of a row of `Sequence.targets`
 
     keeps_head = True  # whether a pretrained head means what this task needs
     sparse_labels = True  # few positions have a label
@@ -60,6 +61,10 @@ class Task(ABC):
     def read(self, source: Source) -> Rows:
         """The source's examples, tokenized into the cache. The training data is read first."""
 
+    def read_together(self, sources: list[Source]) -> list[Rows]:
+        """The sources of one split, where what is learned from the data must come from all of them."""
+        return [self.read(source) for source in sources]
+
     @abstractmethod
     def sequences(self, row: Columns, key: tuple[int | str, ...]) -> list[Sequence]:
         """One example with its targets. `key` seeds any random choice."""
@@ -70,6 +75,14 @@ class Task(ABC):
     @abstractmethod
     def compute_metrics(self, loss: Loss) -> dict[str, float]:
         """Besides the mean loss."""
+
+    def class_scores(self, loss: Loss) -> dict[str, dict[str, float]]:
+        """For each class its `precision`, `recall`, `f1` and number of `examples`."""
+        return {}
+
+    def confusion(self, loss: Loss) -> np.ndarray | None:
+        """Counts by true and by predicted class, in the order of the architecture's labels."""
+        return None
 
     def report(self, loss: Loss) -> str | None:
         """Text to show once, after the last validation."""
