@@ -180,12 +180,10 @@ def test_a_megatron_model_and_keys_in_other_sections_are_translated():
     assert (config.precision.type, config.trainer.max_time, config.neuron) == ("mixed_precision", "0:2:0:0", {"lnc": 2})
     assert "no stochastic rounding" in config.notices[0]
     assert all(key in config.notices[1] for key in ("trainer.lnc", "model.rope_theta", "Unknown"))
-    with pytest.raises(UserError, match="context parallelism"):
-        load_config("a", ["data.context_parallel_size=2"])
+    assert load_config("a", ["data.context_parallel_size=2"]).distributed_strategy.context_parallel_size == 2
 
 
 REFUSED = {
-    "hf_llama3_70B_CP_config": "context parallelism",
     "hf_mixtral_8x7b_config": "mixture of experts",
     "hf_mixtral_8x7b_dropless_config": "mixture of experts",
     "megatron_mixtral_8x7b_config": "mixture of experts",

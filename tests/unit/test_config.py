@@ -1,15 +1,19 @@
 import dataclasses
 from pathlib import Path
+from typing import get_args
 
+import numpy as np
 import pytest
 from helpers.processes import ROOT
+from omegaconf import OmegaConf
 
 from loomtrain import UserError, load_config
 from loomtrain.config.compose import CONF
-from loomtrain.config.derive import architecture_of
+from loomtrain.config.derive import architecture_of, checkpoint_seconds_of, train_sources_of
 from loomtrain.config.docs import config_reference
 from loomtrain.config.fingerprint import fingerprint
 from loomtrain.config.load import to_yaml
+from loomtrain.config.schema import AutoKey
 
 
 def test_any_key_can_be_overridden_and_the_result_is_frozen(zoo):
@@ -89,6 +93,47 @@ def test_a_broken_file_is_named(content):
     Path("broken.yaml").write_text(content)
     with pytest.raises(UserError, match=r"broken\.yaml"):
         load_config("broken.yaml")
+
+
+def test_sources_in_a_list_or_a_mapping_are_the_callers_and_are_saved_as_such():
+    train = "data.train_dir=[{path:a.txt,weight:3},{path:hub:x/y:train,weight:1}]"
+    monitor = "exp_manager.checkpoint_callback_params.monitor=val_loss/2024"
+    config = load_config(overrides=[train, "data.val_dir={wiki:b.txt}", "data.val_dir.2024=c.txt", monitor])
+    assert train_sources_of(config) == [(str(Path.cwd() / "a.txt"), 0.75), ("hub:x/y:train", 0.25)]
+    assert config.data.val_dir == {"wiki": str(Path.cwd() / "b.txt"), "2024": str(Path.cwd() / "c.txt")}
+    Path("config.yaml").write_text(to_yaml(config))
+    assert load_config("config.yaml") == config
+    assert fingerprint(config) != fingerprint(load_config(overrides=[train.replace("3", "2")]))
+    for wrong in ("[a,b]", "[{path:a}]", "[{path:a,weight:0}]", "[{path:a,weight:1,wieght:2}]"):
+        with pytest.raises(UserError, match=r"each \{path: text, weight: a number"):
+            load_config(overrides=[f"data.train_dir={wrong}"])
+
+
+@pytest.mark.parametrize("written", ["90", "90.0", "00:00:01:30", "{minutes:1,seconds:30}"])
+def test_the_time_between_checkpoints(written):
+    config = load_config(overrides=[f"exp_manager.checkpoint_callback_params.train_time_interval={written}"])
+    assert checkpoint_seconds_of(config) == 90
+
+
+def test_auto_replaces_the_files_layout_and_leaves_the_command_lines():
+    fixed = ["distributed_strategy.pipeline_model_parallel_size=2", "data={micro_batch_size:4}"]
+    config = load_config("hf_llama3_70B_config", [*fixed, "parallel=auto"])
+    strategy = config.distributed_strategy
+    assert (strategy.tensor_model_parallel_size, strategy.pipeline_model_parallel_size) == (1, 2)
+    assert (config.data.micro_batch_size, config.model.activations_checkpoint_granularity) == (4, None)
+    assert set(get_args(AutoKey)) - set(strategy.auto) == {fixed[0].removesuffix("=2"), "data.micro_batch_size"}
+    assert fingerprint(config) == fingerprint(load_config("hf_llama3_70B_config"))
+
+
+def test_a_mapping_means_what_its_file_would():
+    Path("run.yaml").write_text(
+        "defaults: [quickstart, _self_]\ndata: {train_dir: a}\nmodel: {optim: {betas: [0.5, 0.25]}}"
+    )
+    given = {"defaults": ["quickstart", "_self_"], "data": {"train_dir": Path("a")}}
+    given["model"] = {"optim": {"betas": (np.float32(0.5), 0.25)}}
+    assert load_config(given, ["seed=3"]) == load_config("run", ["seed=3"])
+    assert load_config(OmegaConf.load("run.yaml")) == load_config("run") and "seed" not in given
+    assert load_config({}, ["model=tiny_llama"]).name == "run"
 
 
 def test_keys_without_effect_are_named():

@@ -1,24 +1,25 @@
 """A config file, its groups and the command line's overrides, merged into plain values."""
 
 import os
-from collections.abc import Container, Sequence
+import re
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from hydra.errors import HydraException
 from omegaconf.errors import GrammarParseError, InterpolationKeyError, OmegaConfBaseException
 
 from loomtrain.config import yaml_file
-from loomtrain.config.interpolation import literal, resolve
+from loomtrain.config.interpolation import literal, protected, resolve
 from loomtrain.config.overrides import value_from
 from loomtrain.config.parse import nearest, settings, to_plain
-from loomtrain.config.schema import SIZE_KEYS, Config
+from loomtrain.config.schema import SIZE_KEYS, AutoKey, Config
 from loomtrain.errors import UserError, suggest
 
 _PACKAGE = Path(__file__).parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"  # a wheel, or a clone
 
-_ARCHITECTURE = "pretrained", "model_config", "make_vocab_size_divisible_by", *SIZE_KEYS
+_ARCHITECTURE = "pretrained", "model_config", "family", "make_vocab_size_divisible_by", *SIZE_KEYS
 # A group named on the command line first clears these keys, so that nothing of the file's choice is left under it.
 _GROUPS = {
     "model": [f"model.{name}" for name in _ARCHITECTURE],
@@ -50,12 +51,15 @@ def exists(name: str) -> Path | None:
     return next((Path(each).absolute() for each in candidates if os.path.isfile(each)), None)  # noqa: PTH113
 
 
-def compose(path: Path, overrides: Sequence[str], problems: dict[str, str]) -> dict[str, Any]:
+def compose(
+    path: Path, overrides: Sequence[str], problems: dict[str, str], given: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """`given` stands for the content of a file at `path`."""
     pairs = [(key.lstrip("+"), text) for key, _, text in (override.partition("=") for override in overrides)]
     own_groups = {key: text for key, text in pairs if _is_own_group(key, path.parent)}
     replaced = {key for key, text in pairs if key in _GROUPS and not text.startswith("{")}
     choices = [override for override, (key, _) in zip(overrides, pairs, strict=True) if key in own_groups]
-    values, _ = _read(path, choices, replaced)
+    values, _ = _read(path, choices, replaced, given)
     values.setdefault("name", literal(path.stem))
     if isinstance(values.get("launcher"), str):  # as on the command line
         values["launcher"] = {"name": values["launcher"]}
@@ -69,6 +73,18 @@ def compose(path: Path, overrides: Sequence[str], problems: dict[str, str]) -> d
         return _resolve(values)
     except (OmegaConfBaseException, UserError, RecursionError) as error:
         raise yaml_file.unreadable(path, _explained(error)) from error
+
+
+def leave_to_auto(values: dict[str, Any], overrides: Sequence[str]) -> None:
+    """Of the keys in `distributed_strategy.auto`, those that an override sets are fixed, and the others are cleared."""
+    if (keys := take(values, "distributed_strategy.auto")) is None:
+        return
+    if isinstance(keys, list) and all(key in get_args(AutoKey) for key in keys):
+        typed = set(re.findall(r"(\w+)\"? *[=:]", " ".join(overrides)))  # also within a mapping
+        keys = [key for key in keys if key.partition(".")[2] not in typed]
+        for key in keys:
+            take(values, key)
+    put(values, "distributed_strategy.auto", keys)
 
 
 def put(values: dict[str, Any], key: str, value: Any) -> None:
@@ -95,10 +111,12 @@ def _is_own_group(key: str, folder: Path) -> bool:
     return key not in _SECTIONS and os.path.isdir(folder / key) and bool(yaml_file.files_in(folder / key))  # noqa: PTH112
 
 
-def _read(path: Path, choices: Sequence[str] = (), without: Container[str] = ()) -> tuple[dict[str, Any], str | None]:
+def _read(
+    path: Path, choices: Sequence[str] = (), without: Container[str] = (), given: Mapping[str, Any] | None = None
+) -> tuple[dict[str, Any], str | None]:
     """The values and the package. `choices` are of the user's own groups, and `without` names groups to leave out."""
-    values, package = yaml_file.read(path)
-    if not values:
+    values, package = yaml_file.read(path) if given is None else (protected(_plain(given)), None)
+    if not values and given is None:
         raise UserError(f"{path} holds no settings. Write keys such as `trainer:` and `data:` in it.")
     if "defaults" not in values and not choices:
         return values, package
@@ -116,6 +134,17 @@ def _read(path: Path, choices: Sequence[str] = (), without: Container[str] = ())
         cause = _explained(error.__cause__ if not str(error) and error.__cause__ else error)
         raise yaml_file.unreadable(path, cause.partition("Config search path")[0]) from error
     return merged | ({"hydra": None} if "hydra" in values else {}), package
+
+
+def _plain(value: Any) -> Any:
+    """A copy, of the types that YAML gives."""
+    if isinstance(value, Mapping):
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return [_plain(item) for item in value]
+    if hasattr(value, "tolist"):  # numpy's numbers, as a search over settings draws them
+        return value.tolist()
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _explained(error: BaseException) -> str:

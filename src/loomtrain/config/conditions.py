@@ -29,8 +29,14 @@ def schedule(*names: str) -> Condition:
     return Condition(f"with {', '.join(names)}", lambda run: run.model.optim.sched.name in names)
 
 
-def task(name: str) -> Condition:
-    return Condition(f"with task={name}", lambda run: run.config.task == name)
+def task(*names: str) -> Condition:
+    """The user's own task may read any key."""
+    text = f"with task={', '.join(names)}"
+    return Condition(text, lambda run: run.config.task in names or isinstance(run.config.task, dict))
+
+
+def either(one: Condition, other: Condition) -> Condition:
+    return Condition(f"{one.text}, or {other.text}", lambda run: one.holds(run) or other.holds(run))
 
 
 def unless(key: str) -> Condition:
@@ -78,17 +84,26 @@ PROFILED = Condition("if the run reaches those steps", _reaches_the_profile)
 
 CHECKPOINTS = Condition("with checkpoints", lambda run: run.config.exp_manager.create_checkpoint_callback)
 CHECKPOINT_FOLDER = Condition("with checkpoints to save or to resume", _has_checkpoint_folder)
-KEEPING = Condition("with `save_top_k` other than 0", lambda run: run.keep.save_top_k)
-RANKING = Condition("with `save_top_k` above 0", lambda run: run.keep.save_top_k > 0)
+KEEPING = Condition(
+    "with checkpoints and `save_top_k` other than 0", lambda run: CHECKPOINTS.holds(run) and run.keep.save_top_k
+)
+RANKING = Condition(
+    "with checkpoints and `save_top_k` above 0", lambda run: CHECKPOINTS.holds(run) and run.keep.save_top_k > 0
+)
 SAVING_MIDWAY = Condition(
-    "with saves before the run's end", lambda run: run.keep.every_n_train_steps or run.keep.monitor != "step"
+    "with saves before the run's end",
+    lambda run: run.keep.every_n_train_steps or run.keep.train_time_interval or run.keep.monitor != "step",
 )
 
 RAY = Condition("with `launcher=ray`", lambda run: run.config.launcher.name == "ray")
 NO_RAY = Condition("without Ray", lambda run: run.config.launcher.name != "ray")
 SEVERAL_NODES = Condition("on several nodes", lambda run: run.trainer.num_nodes != 1)
-TENSOR_PARALLEL = Condition("with tensor parallelism", lambda run: run.layout.tp > 1)
-PIPELINE = Condition("with pipeline parallelism", lambda run: run.layout.pp > 1)
+TENSOR_PARALLEL = Condition(
+    "with tensor parallelism", lambda run: run.layout.tp > 1 or run.chooses("tensor_model_parallel_size")
+)
+PIPELINE = Condition(
+    "with pipeline parallelism", lambda run: run.layout.pp > 1 or run.chooses("pipeline_model_parallel_size")
+)
 MIXED_PRECISION = Condition("in mixed precision", lambda run: run.config.precision.type != "fp32")
 NOT_PORTABLE = Condition("outside portable mode", lambda run: not run.trainer.portable)
 COMPILING = Condition(

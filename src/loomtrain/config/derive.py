@@ -91,7 +91,7 @@ def planned_ranks(config: Config, devices_here: int) -> tuple[int, int]:
 def micro_batch_size_of(config: Config, architecture: Architecture, layout: Layout) -> int:
     if config.data.micro_batch_size != "auto":
         return config.data.micro_batch_size
-    examples = config.data.global_batch_size // layout.dp
+    examples = -(-config.data.global_batch_size // layout.dp)  # of the fullest rank
     most = min(_AUTO_MICRO_BATCH_TOKENS // seq_length_of(config, architecture), examples // layout.pp)
     return max(size for size in range(1, max(most, 1) + 1) if examples % size == 0)
 
@@ -113,12 +113,40 @@ def stages_of(config: Config, architecture: Architecture, layout: Layout) -> lis
 
 
 def max_seconds_of(config: Config) -> float:
-    text = config.trainer.max_time
+    return _seconds("trainer.max_time", config.trainer.max_time)
+
+
+def checkpoint_seconds_of(config: Config) -> float:
+    """Infinite if checkpoints are not saved by the clock."""
+    interval = config.exp_manager.checkpoint_callback_params.train_time_interval
+    key, text = (
+        "exp_manager.checkpoint_callback_params.train_time_interval",
+        None if interval is None else str(interval),
+    )
+    return float(text) if text and re.fullmatch(r"\d+(\.\d*)?", text) else _seconds(key, text)
+
+
+def _seconds(key: str, text: str | None) -> float:
     if text is None:
         return float("inf")
     if not re.fullmatch(r"\d{1,9}(:\d{1,9}){3}", text):
-        raise UserError(f"trainer.max_time={text} is not a duration. Write DD:HH:MM:SS, in quotes in a YAML file.")
+        raise UserError(f"{key}={text} is not a duration. Write DD:HH:MM:SS, in quotes in a YAML file.")
     return sum(int(part) * unit for part, unit in zip(text.split(":"), (86400, 3600, 60, 1), strict=True))
+
+
+def train_sources_of(config: Config) -> list[tuple[str, float]]:
+    """What data.train_dir names, with weights that sum to 1."""
+    sources = config.data.train_dir or ()
+    if isinstance(sources, str):
+        return [(sources, 1.0)]
+    total = sum(source.weight for source in sources)
+    return [(source.path, source.weight / total) for source in sources]
+
+
+def validation_sources_of(config: Config) -> dict[str, str]:
+    """What data.val_dir names. A lone source has the empty name."""
+    sources = config.data.val_dir or {}
+    return {"": sources} if isinstance(sources, str) else sources
 
 
 def blend_of(config: Config) -> list[tuple[str, float]]:

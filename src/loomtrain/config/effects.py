@@ -52,6 +52,9 @@ class Situation:
     def value(self, key: str) -> Any:
         return value_of(self.config, key)
 
+    def chooses(self, name: str) -> bool:
+        return f"distributed_strategy.{name}" in self.config.distributed_strategy.auto
+
     def is_on(self, devices: Container[str]) -> bool:
         name = resolve_accelerator(self.trainer.accelerator)
         if name == "auto":  # telling CUDA from the CPU imports torch, so it is done only where they differ

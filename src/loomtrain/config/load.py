@@ -2,12 +2,14 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from omegaconf import OmegaConf
 
-from loomtrain.config.compose import compose, find
+from loomtrain.config.compose import compose, find, leave_to_auto
 from loomtrain.config.effects import ignored_keys
 from loomtrain.config.interpolation import literal
 from loomtrain.config.nxdt import translate
@@ -17,21 +19,23 @@ from loomtrain.config.validate import problems_of
 from loomtrain.errors import refuse
 
 DEFAULT = "quickstart"
+Described = str | os.PathLike[str] | Mapping[str, Any]
 
 
-def load_config(name_or_path: str | os.PathLike[str] = DEFAULT, overrides: Sequence[str] = ()) -> Config:
-    """The config that a recipe's name or a YAML file, with `key=value` overrides, describes.
+def load_config(name_or_path: Described = DEFAULT, overrides: Sequence[str] = ()) -> Config:
+    """The config that a recipe's name, a YAML file or a mapping, with `key=value` overrides, describes.
 
     Raises UserError with all of its problems.
     """
-    return load_checked(os.fspath(name_or_path), overrides, lambda config: problems_of(config, None))
+    return load_checked(name_or_path, overrides, lambda config: problems_of(config, None))
 
 
-def load_checked(name: str, overrides: Sequence[str], check: Callable[[Config], Iterable[str]]) -> Config:
+def load_checked(name: Described, overrides: Sequence[str], check: Callable[[Config], Iterable[str]]) -> Config:
     """Each command has its own needs; `check` gives the problems that it finds."""
     bad: dict[str, str] = {}
-    path = find(name)
-    file = translate(compose(path, overrides, bad), bad)
+    path, given = (Path.cwd() / Config.name, name) if isinstance(name, Mapping) else (find(os.fspath(name)), None)
+    file = translate(compose(path, overrides, bad, given), bad)
+    leave_to_auto(file.values, overrides)
     config: Config = parse(Config, file.values, bad)
     problems: list[str] = []
     try:

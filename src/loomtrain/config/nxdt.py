@@ -103,6 +103,7 @@ def translate(values: dict[str, Any], problems: dict[str, str]) -> Translation:
     if source not in (None, "hf", "megatron"):
         problems["model_source"] = f"model_source={shown(source)} is not allowed. Use hf or megatron."
     _refuse_missing_features(file, source)
+    _context_parallel(file)
     _alignment(file)
     if source == "megatron":
         _megatron_model(file)
@@ -139,16 +140,12 @@ def _find_keys(values: Any, name: str, prefix: str = "") -> Iterator[str]:
     for key, value in list(values.items()) if isinstance(values, dict) else ():
         if key == name:
             yield prefix + name
-        elif key not in ("model_config", "neuron", "chat_template_kwargs"):
+        elif key not in ("model_config", "neuron", "chat_template_kwargs", "task", "val_dir", "class_weights"):
             yield from _find_keys(value, name, f"{prefix}{key}.")
 
 
 def _refuse_missing_features(file: Translation, source: str | None) -> None:
-    for name, allowed in (("context_parallel_size", (1,)), ("ring_attention", (False,))):
-        for key in _find_keys(file.values, name):
-            file.only(key, allowed, "context parallelism")
     file.only("model.moe", (), "mixture of experts")
-    file.only("distributed_strategy.expert_model_parallel_size", (1,), "mixture of experts")
     if source == "hf" and "mixtral" in str(file.get("name")) and "model.moe" not in file.problems:
         file.lacks("name", file.get("name"), "Mixtral's mixture of experts")
     file.only("model.sliding_window_size", (), "sliding-window attention")
@@ -158,6 +155,14 @@ def _refuse_missing_features(file: Translation, source: str | None) -> None:
     file.only("trainer.gradient_clip_algorithm", ("norm",), "clipping by value")
     if file.get("model.optim.name") in ("novograd", "adafactor"):
         file.only("model.optim.name", (), "an optimizer that needs whole tensors")
+
+
+def _context_parallel(file: Translation) -> None:
+    for key in list(_find_keys(file.values, "context_parallel_size")):
+        if key != "distributed_strategy.context_parallel_size":
+            put(file.values, "distributed_strategy.context_parallel_size", take(file.values, key))
+    for key in _find_keys(file.values, "ring_attention"):
+        file.drop(key)
 
 
 def _alignment(file: Translation) -> None:
@@ -226,8 +231,9 @@ def _training(file: Translation) -> None:
         put(file.values, key, [part for part in parts if part in get_args(Recomputed)])
         file.ignored += [f"{part} in {key}" for part in parts if part not in get_args(Recomputed)]
     units = "days", "hours", "minutes", "seconds"
-    if isinstance(limit := file.get("trainer.max_time"), dict) and set(limit) <= set(units):
-        put(file.values, "trainer.max_time", ":".join(str(limit.get(unit, 0)) for unit in units))
+    for key in ("trainer.max_time", "exp_manager.checkpoint_callback_params.train_time_interval"):
+        if isinstance(time := file.get(key), dict) and set(time) <= {*units, "_target_"}:  # a timedelta, in NeMo
+            put(file.values, key, ":".join(str(time.get(unit, 0)) for unit in units))
     for name, kind in (("wandb", "WandbLogger"), ("mlflow", "MLFlowLogger")):
         key, loggers = f"exp_manager.{name}_logger_kwargs", file.get("trainer.loggers") or []
         if not take(file.values, f"exp_manager.create_{name}_logger"):

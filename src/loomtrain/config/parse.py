@@ -11,7 +11,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 from loomtrain.config.advice import meant
 from loomtrain.config.registry import ALIGNMENT_TASKS
-from loomtrain.config.schema import Config
+from loomtrain.config.schema import Config, WeightedSource
 from loomtrain.errors import suggest
 
 _NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", NoneType: "null"}
@@ -97,6 +97,8 @@ def _describe(kind: Any) -> str:
     if get_origin(kind) is tuple:
         item, rest = get_args(kind)
         return f"a list{'' if rest is ... else ' of two'}, each {_describe(item)}"
+    if is_dataclass(kind):
+        return f"{{{', '.join(f'{member.name}: {describe(member)}' for member in members(kind))}}}"
     return _NAMES.get(kind, "a mapping")
 
 
@@ -120,8 +122,10 @@ def nearest(key: str, value: Any) -> str:
 def _fix(member: Field[Any], value: Any) -> str:
     if member.name == "task" and value in list(ALIGNMENT_TASKS):
         return f"Use task=causal_lm model_alignment_strategy.{value}={{}}"
-    if get_origin(member.type) is Literal:
-        return suggest(str(value), get_args(member.type))
+    if member.metadata.get("target") and (member.name != "task" or isinstance(value, dict) or "." in str(value)):
+        return "Name your own code as {_target_: package.module.Name} or {_target_: path/to/file.py:Name}."
+    if get_origin(first := options(member.type)[0]) is Literal and (first is member.type or member.name == "task"):
+        return suggest(str(value), get_args(first))
     if isinstance(value, bool | float) and str in options(member.type):
         return "Give text. In a file, put it in quotes: YAML takes words such as no and on for false and true."
     if type(value) in (int, float) and "most" not in member.metadata and _LARGEST < abs(value) < math.inf:
@@ -134,11 +138,16 @@ def _setting(member: Field[Any], value: Any) -> Any:
     if not isinstance(value, bool) and value in rules.get("unset", ()):
         return None
     value = _convert(member.type, value)
-    for number in value if isinstance(value, tuple) else [value]:
+    if rules.get("target") and isinstance(value, dict) and not isinstance(value.get("_target_"), str):
+        raise ValueError
+    is_typed_mapping = isinstance(value, dict) and dict[str, Any] not in options(member.type)
+    for number in value if isinstance(value, tuple) else value.values() if is_typed_mapping else [value]:
         least, above, below = rules.get("least", -math.inf), rules.get("above", -math.inf), rules.get("below", math.inf)
         most = rules.get("most", _LARGEST if type(number) is int else math.inf)
         if type(number) in (int, float) and not (least <= number <= most and above < number < below):
             raise ValueError
+    if rules.get("path") and is_typed_mapping:
+        return {name: _absolute(each, rules["path"]) for name, each in value.items()}
     return _absolute(value, rules["path"]) if rules.get("path") else value
 
 
@@ -166,6 +175,14 @@ def _convert(kind: Any, value: Any) -> Any:
             return value
         if origin is tuple and isinstance(value, list) and (arguments[1] is ... or len(value) == len(arguments)):
             return tuple(_convert(arguments[0], item) for item in value)
+        if (
+            option is WeightedSource
+            and isinstance(value, dict)
+            and value.keys() == {each.name for each in fields(option)}
+        ):
+            return option(**{each.name: _setting(each, value[each.name]) for each in fields(option)})
+        if origin is dict and isinstance(value, dict) and arguments[1] is not Any:
+            return {_convert(str, name): _convert(arguments[1], item) for name, item in value.items()}
         if origin is dict and isinstance(value, dict) and not _is_json(value):
             raise ValueError
         if type(value) is (origin or option) and value != "":

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from loomtrain.config.schema import Config
@@ -36,12 +37,24 @@ def task_class(config: Config) -> type[Task]:
             return resolve_name(target)
     if config.data.data_prefix and config.task == "causal_lm":
         return resolve_name("loomtrain.tasks.megatron_lm:MegatronLM")
-    return resolve_name(TASKS[config.task])
+    return resolve_name(config.task["_target_"] if isinstance(config.task, dict) else TASKS[config.task])
+
+
+def task_name(config: Config) -> str:
+    return re.split("[.:]", config.task["_target_"])[-1] if isinstance(config.task, dict) else config.task
+
+
+def task_arguments(config: Config) -> dict[str, Any]:
+    """The keyword arguments of the user's own task."""
+    return (
+        {key: value for key, value in config.task.items() if key != "_target_"} if isinstance(config.task, dict) else {}
+    )
 
 
 def validation_metrics(config: Config) -> dict[str, Metric]:
     """By their names in metrics.jsonl."""
-    return {f"val_{name}": metric for name, metric in task_class(config).metrics.items()}
+    sets = ["", *(f"/{name}" for name in config.data.val_dir)] if isinstance(config.data.val_dir, dict) else [""]
+    return {f"val_{name}{suffix}": metric for suffix in sets for name, metric in task_class(config).metrics.items()}
 
 
 def device_class(name: str) -> type[Device]:

@@ -16,6 +16,7 @@ Schedule = Literal[
     "WarmupAnnealing",
     "SquareAnnealing",
     "NoamAnnealing",
+    "WarmupStableDecay",
 ]
 Optimizer = Literal[
     "adamw", "adamw_fp32OptState", "fused_adam", "sgd", "adam", "adamax", "adadelta", "adagrad", "rmsprop", "rprop"
@@ -24,11 +25,24 @@ CAPTURABLE_OPTIMIZERS = ("adamw", "adamw_fp32OptState", "adam", "sgd")  # see op
 Accelerator: Any = Literal["auto", *DEVICES]
 TaskName: Any = Literal[*TASKS]
 Recomputed = Literal["CoreAttention", "LlamaMLP", "ActivationMultiplyMLP", "LlamaRMSNorm"]
+AutoKey = Literal[
+    "distributed_strategy.tensor_model_parallel_size",
+    "distributed_strategy.pipeline_model_parallel_size",
+    "distributed_strategy.virtual_pipeline_model_parallel_size",
+    "distributed_strategy.context_parallel_size",
+    "distributed_strategy.expert_model_parallel_size",
+    "distributed_strategy.zero_stage",
+    "distributed_strategy.zero_shard_size",
+    "data.micro_batch_size",
+    "model.activations_checkpoint_granularity",
+    "model.activations_checkpoint_recompute",
+]
 MOST_RANKS = 2**20
 
 _VENDORS = "neuron", "hpu", "tpu", "xla"
 _ADAMS, _ADAPTIVE = ("adamw", "adamw_fp32OptState", "fused_adam", "adam", "adamax"), ("adadelta", "adagrad", "rmsprop")
-_CLASSIFYING, _NO_OWN_DIR = when.task("classification"), when.unless("exp_manager.explicit_log_dir")
+_CLASSIFYING = when.task("classification", "token_classification", "multi_label")
+_NO_OWN_DIR, _ZERO = when.unless("exp_manager.explicit_log_dir"), when.given("distributed_strategy.zero1")
 
 
 def setting(default: Any, doc: str, condition: Condition, *more: Condition, **rules: Any) -> Any:
@@ -36,6 +50,7 @@ def setting(default: Any, doc: str, condition: Condition, *more: Condition, **ru
 
     Rules: `least`, `most`, `above` and `below` bound a number. `path` makes it absolute. `unset` lists other spellings
     of null. `free` keeps it out of the fingerprint. `hf` is the key of config.json that it replaces.
+    With `target`, a mapping names the user's code.
     """
     return field(default=default, metadata={"doc": doc, "when": (condition, *more), **rules})
 
@@ -65,6 +80,13 @@ class Trainer:
     )
     num_nodes: int | Literal["auto"] = setting(
         "auto", "The number of nodes. A launcher's count wins.", ALWAYS, least=1, most=MOST_RANKS
+    )
+    min_nodes: int | None = setting(
+        None,
+        "Go on with as few nodes as this when some are lost. Null: all are needed.",
+        when.SEVERAL_NODES,
+        least=1,
+        most=MOST_RANKS,
     )
     max_steps: int | None = setting(None, "The total number of optimizer steps.", ALWAYS, least=1, unset=[-1])
     max_epochs: int | None = setting(
@@ -96,6 +118,12 @@ class Trainer:
     validate_first: bool = setting(False, "Also validate the initial model, as step 0.", when.VALIDATING)
     num_sanity_val_steps: int = setting(
         0, "Validation batches to try before training, unlogged.", when.VALIDATING, least=0
+    )
+    early_stopping_patience: int | None = setting(
+        None,
+        "End the run after this many validations without a better `checkpoint_callback_params.monitor`.",
+        ALWAYS,
+        least=1,
     )
     gradient_clip_val: float | None = setting(
         None, "Clip to this global L2 norm.", ALWAYS, above=0, unset=[0], free=False
@@ -134,17 +162,19 @@ class Trainer:
 @dataclass(frozen=True)
 class Checkpointing:
     every_n_train_steps: int | None = setting(500, "Steps between checkpoints.", when.CHECKPOINTS, least=1, unset=[0])
+    train_time_interval: float | str | None = setting(
+        None, "Also save when this long has passed since the last save: seconds, or `DD:HH:MM:SS`.", when.CHECKPOINTS
+    )
     save_top_k: int = setting(
         1, "The best checkpoints to keep. The latest always stays. -1 keeps all.", when.CHECKPOINTS, least=-1
     )
     monitor: str = setting(
         "step",
-        "What ranks the checkpoints: `step`, or a metric of the task such as `val_loss`.",
-        when.CHECKPOINTS,
-        when.KEEPING,
+        "What ranks checkpoints and steps: `step`, or a metric of the task such as `val_loss`.",
+        when.either(when.KEEPING, when.VALIDATING),
     )
     mode: Literal["min", "max"] | None = setting(
-        None, "Which direction is better. Null: the metric's own.", when.CHECKPOINTS, when.RANKING
+        None, "Which direction is better. Null: the metric's own.", when.either(when.RANKING, when.VALIDATING)
     )
 
 
@@ -158,7 +188,9 @@ class ExpManager:
     create_tensorboard_logger: bool = setting(True, "Write `tensorboard/`.", ALWAYS)
     log_parameter_norm: bool = setting(True, "Log `parameter_norm`.", ALWAYS)
     log_gradient_norm: bool = setting(True, "Log `gradient_norm`.", ALWAYS)
-    export_model: bool = setting(True, "Write `model/` when training ends.", ALWAYS)
+    export_model: bool | Literal["best"] = setting(
+        True, "Write `model/` when training ends. `best`: from the step that validated best, not the last.", ALWAYS
+    )
     create_checkpoint_callback: bool = setting(True, "Save checkpoints.", ALWAYS)
     checkpoint_dir: str | None = setting(
         None, "A folder or `s3://` URL. Null: `checkpoints/` in the run.", when.CHECKPOINT_FOLDER, path=True
@@ -183,7 +215,24 @@ class DistributedStrategy:
     virtual_pipeline_model_parallel_size: int | None = setting(
         1, "Interleaved stages on each rank.", when.PIPELINE, least=1
     )
+    context_parallel_size: int = setting(
+        1, "The ranks that each example's tokens are divided among.", ALWAYS, least=1, most=MOST_RANKS
+    )
+    expert_model_parallel_size: int = setting(
+        1, "The data-parallel ranks that a layer's experts are divided among.", ALWAYS, least=1, most=MOST_RANKS
+    )
     zero1: bool = setting(True, "Shard master weights and optimizer state across the data-parallel ranks.", ALWAYS)
+    zero_stage: int = setting(1, "2 also shards the gradients, and 3 the weights too.", _ZERO, least=1, most=3)
+    zero_shard_size: int | None = setting(
+        None,
+        "Shard within groups of this many ranks, such as a node's, and keep a copy in each group. Null: one group.",
+        _ZERO,
+        least=1,
+        most=MOST_RANKS,
+    )
+    auto: tuple[AutoKey, ...] = setting(
+        (), "The keys that loomtrain chooses. `parallel=auto` lists all that the command line does not set.", ALWAYS
+    )
     sequence_parallel: bool = setting(True, "It is always on under tensor parallelism.", when.NEVER)
     kv_replicator: int = setting(1, "Key/value heads are replicated as needed.", when.NEVER, least=1)
 
@@ -212,10 +261,25 @@ class Tokenizer:
 
 
 @dataclass(frozen=True)
+class WeightedSource:
+    path: str = field(metadata={"path": True})
+    weight: float = field(metadata={"above": 0})
+
+
+@dataclass(frozen=True)
 class Data:
-    train_dir: str | None = setting(None, "A file, a glob, a folder, or `hub:NAME[:SUBSET]:SPLIT`.", ALWAYS, path=True)
-    val_dir: str | None = setting(
-        None, "The validation data, in the same forms.", when.VALIDATION_ON, path=True, free=True
+    train_dir: str | tuple[WeightedSource, ...] | None = setting(
+        None,
+        "A file, a glob, a folder, or `hub:NAME[:SUBSET]:SPLIT`. In a list, weights are shares of the examples drawn.",
+        ALWAYS,
+        path=True,
+    )
+    val_dir: str | dict[str, str] | None = setting(
+        None,
+        "The validation data: one source, or a mapping of names to sources.",
+        when.VALIDATION_ON,
+        path=True,
+        free=True,
     )
     val_fraction: float = setting(
         0.0,
@@ -239,9 +303,24 @@ class Data:
     )
     text_column: str = setting("text", "The column of texts.", when.ROWS, CLAIMED)
     text_pair_column: str | None = setting(
-        None, "The column of second texts, to classify pairs.", _CLASSIFYING, CLAIMED
+        None,
+        "The column of second texts, to classify pairs.",
+        when.task("classification", "regression", "multi_label"),
+        CLAIMED,
     )
-    label_column: str = setting("label", "The column of classes.", _CLASSIFYING, CLAIMED)
+    label_column: str = setting(
+        "label",
+        "The column of classes, tags or scores.",
+        when.task("classification", "token_classification", "regression", "multi_label"),
+        CLAIMED,
+    )
+    label_names: tuple[str, ...] | None = setting(None, "Names for the classes numbered 0, 1 and so on.", _CLASSIFYING)
+    class_weights: Literal["balanced"] | tuple[float, ...] | dict[str, float] | None = setting(
+        None,
+        "Each class's weight in the loss, in order or by name. `balanced`: inverse to its frequency.",
+        _CLASSIFYING,
+        least=0,
+    )
     column_names: tuple[str, ...] | None = setting(
         None, "The columns of a delimited file that has no header.", when.ROWS, CLAIMED
     )
@@ -284,7 +363,7 @@ class Data:
         False, "Megatron data: positions restart with each document.", when.MEGATRON, CLAIMED
     )
     reset_attention_mask: bool = setting(
-        False, "Megatron data: documents do not attend to each other.", when.MEGATRON, CLAIMED
+        False, "The documents in a block of text do not attend to each other.", CLAIMED
     )
     no_seqlen_plus_one_input_tokens: bool = setting(
         False, "Megatron data: a window's last token has no target.", when.MEGATRON
@@ -300,13 +379,19 @@ class Sched:
     constant_steps: int = setting(
         0, "`CosineAnnealing`: the final steps, held at `min_lr`.", when.schedule("CosineAnnealing"), least=0
     )
+    decay_steps: int | None = setting(
+        None,
+        "`WarmupStableDecay`: the final steps, over which the rate falls to `min_lr`. Null: a tenth of the run.",
+        when.schedule("WarmupStableDecay"),
+        least=0,
+    )
     d_model: int | None = setting(
         None, "`NoamAnnealing`: the width to scale by. Null: the hidden size.", when.schedule("NoamAnnealing"), least=1
     )
     min_lr: float | None = setting(
         None,
         "Where the decay ends. Null: 0, or 1e-5 for `SquareAnnealing`.",
-        when.schedule("CosineAnnealing", "WarmupAnnealing", "SquareAnnealing", "NoamAnnealing"),
+        when.schedule("CosineAnnealing", "WarmupAnnealing", "SquareAnnealing", "NoamAnnealing", "WarmupStableDecay"),
         least=0,
     )
 
@@ -340,6 +425,12 @@ class Model:
         "A `config.json`, or its keys written out: the weights are initialized from `seed`.",
         when.NEW_MODEL,
         path=True,
+    )
+    family: dict[str, Any] | None = setting(
+        None,
+        "Your own `Family` record, as `{_target_: file.py:NAME}`, for a `model_type` that is not built in.",
+        ALWAYS,
+        target=True,
     )
     weight_init_only: bool = setting(
         False, "Load only the weights of `resume_from_checkpoint`.", when.given("exp_manager.resume_from_checkpoint")
@@ -435,7 +526,12 @@ class Peft:
     )
     lora_bias: Literal["none", "all", "lora_only"] = setting("none", "Which biases are trained too.", when.BIASES)
     target_modules: tuple[str, ...] | str | None = setting(
-        None, "Module names, NxDT's or Hugging Face's, or one regular expression. Null: query and value.", ALWAYS
+        None,
+        "Module names, NxDT's or Hugging Face's, `all-linear`, or one regular expression. Null: query and value.",
+        ALWAYS,
+    )
+    modules_to_save: tuple[str, ...] | None = setting(
+        None, "Modules that are trained whole, by their Hugging Face names, such as `embed_tokens`.", ALWAYS
     )
 
 
@@ -484,7 +580,12 @@ class Config:
         when.unless("exp_manager.name"),
         free=True,
     )
-    task: TaskName = setting("causal_lm", "The training objective.", ALWAYS)
+    task: TaskName | dict[str, Any] = setting(
+        "causal_lm",
+        "The training objective, or your own `Task` as `{_target_: file.py:Name}` with its arguments.",
+        ALWAYS,
+        target=True,
+    )
     seed: int = setting(1234, "Seeds initialization, data order, masking and dropout.", ALWAYS, least=0)
     compiler_cache_url: str | None = setting(
         None,

@@ -9,7 +9,7 @@ from pkgutil import resolve_name
 from loomtrain.config import derive
 from loomtrain.config.effects import unclaimed_keys
 from loomtrain.config.parse import shown
-from loomtrain.config.registry import ALIGNMENT_TASKS, TASKS, validation_metrics
+from loomtrain.config.registry import ALIGNMENT_TASKS, TASKS, task_class, task_name, validation_metrics
 from loomtrain.config.schema import Config
 from loomtrain.config.validate_layout import layout_problems
 from loomtrain.errors import UserError
@@ -52,10 +52,10 @@ def data_problems(config: Config, needed: str = "train_dir") -> Iterator[str]:
             yield f"data.tokenizer.{name}={shown(getattr(files, name))} does not exist. Name both of GPT-2's files."
     if needed and not (prefixes or getattr(config.data, needed) or config.data.train_dir):
         yield f"data.{needed} is not set. Name a file, a folder or hub:NAME:SPLIT."
-    for name in ("train_dir", "val_dir"):
-        source = getattr(config.data, name)
+    sources = [("train_dir", source) for source, _ in derive.train_sources_of(config)]
+    for name, source in [*sources, *(("val_dir", each) for each in derive.validation_sources_of(config).values())]:
         unused = config.trainer.limit_val_batches == 0 if name == "val_dir" else needed != name and config.data.val_dir
-        if not source or unused or source.startswith(("hub:", "builtin:")):
+        if unused or source.startswith(("hub:", "builtin:")):
             continue
         path = Path(source)
         if not path.exists() and not glob.glob(source, recursive=True):  # noqa: PTH207
@@ -76,10 +76,11 @@ def _within_limits(model: Architecture) -> Architecture:
 
 def _model_problems(config: Config, model: Architecture) -> Iterator[str]:
     suited = [name for name, target in TASKS.items() if resolve_name(target).causal in (None, model.causal)]
-    if not model.causal and (methods := _methods(config)):
+    methods = _methods(config) or ["data.data_prefix"] * bool(config.data.data_prefix)
+    if methods and not model.causal:
         yield f"{methods[0]} needs a model that generates text, and {model.model_type} does not. Name another model."
-    elif config.task not in suited:
-        yield f"task={config.task} does not suit a {model.model_type} model. Use task={' or task='.join(suited)}."
+    elif not methods and task_class(config).causal not in (None, model.causal):
+        yield f"task={task_name(config)} does not suit a {model.model_type} model. Use task={' or task='.join(suited)}."
     length = derive.seq_length_of(config, model)
     if length > model.longest_input:
         key = "data.seq_length" if config.data.seq_length else "model.encoder_seq_length"
@@ -97,7 +98,8 @@ def _alignment_problems(config: Config) -> Iterator[str]:
     if len(methods) > 1:
         yield f"{' and '.join(methods)} are set together. Set all but one to null."
     if (methods or config.data.data_prefix) and config.task != "causal_lm":
-        yield f"task={config.task} cannot be combined with {(methods or ['data.data_prefix'])[0]}. Use task=causal_lm."
+        other = (methods or ["data.data_prefix"])[0]
+        yield f"task={task_name(config)} cannot be combined with {other}. Use task=causal_lm."
     if methods and config.data.data_prefix:
         yield f"{methods[0]} cannot read data.data_prefix. Set that to null, and name a file with data.train_dir."
     if isinstance(pattern := getattr(config.model_alignment_strategy.peft, "target_modules", None), str):
@@ -114,7 +116,7 @@ def _schedule_problems(config: Config) -> Iterator[str]:
             f"model.optim.sched.warmup_ratio={sched.warmup_ratio} conflicts with warmup_steps={sched.warmup_steps}. "
             "Set model.optim.sched.warmup_steps=0 or model.optim.sched.warmup_ratio=null."
         )
-    if sched.name == "CosineAnnealing" and (sched.min_lr or 0) > optim.lr:
+    if sched.name in ("CosineAnnealing", "WarmupStableDecay") and (sched.min_lr or 0) > optim.lr:
         yield f"model.optim.sched.min_lr={sched.min_lr} is above model.optim.lr={optim.lr}. Lower it."
 
 
@@ -130,23 +132,35 @@ def _run_problems(config: Config) -> Iterator[str]:
             if "_target_" not in entry:
                 yield f"trainer.{name} has the entry {shown(entry)}. Name its class with _target_."
     try:
-        derive.max_seconds_of(config)
+        derive.max_seconds_of(config), derive.checkpoint_seconds_of(config)
     except UserError as error:
         yield str(error)
+    if trainer.min_nodes and trainer.num_nodes != "auto" and trainer.min_nodes > trainer.num_nodes:
+        yield f"trainer.min_nodes={trainer.min_nodes} is above trainer.num_nodes={trainer.num_nodes}. Lower it."
     if config.data.delimiter and len(config.data.delimiter.replace("\\t", "\t")) > 1:
         yield f"data.delimiter={config.data.delimiter} is not one character. Give one, or \\t for a tab."
     for name in ("exp_dir", "explicit_log_dir"):
         if "://" in (getattr(manager, name) or ""):
             yield f"exp_manager.{name}={getattr(manager, name)} must be a folder. Only checkpoint_dir takes a URL."
+    yield from _monitor_problems(config)
+
+
+def _monitor_problems(config: Config) -> Iterator[str]:
+    trainer, manager = config.trainer, config.exp_manager
     monitor = manager.checkpoint_callback_params.monitor
     key, known = f"exp_manager.checkpoint_callback_params.monitor={monitor}", ["step", *validation_metrics(config)]
     if monitor not in known:
         yield f"{key} is not a metric of this task. Use one of: {', '.join(known)}."
-    elif monitor != "step" and not derive.has_validation(config):
+    needs = {
+        key: monitor != "step" and monitor in known,
+        f"trainer.early_stopping_patience={trainer.early_stopping_patience}": trainer.early_stopping_patience,
+        "exp_manager.export_model=best": manager.export_model == "best",
+    }
+    if any(needs.values()) and not derive.has_validation(config):
         fix = "data.splits_string=969,30,1" if config.data.data_prefix else "data.val_dir or data.val_fraction=0.05"
         fixes = [fix] * (not derive.has_validation_data(config))
         fixes += ["trainer.limit_val_batches=1.0"] * (not trainer.limit_val_batches)
-        yield f"{key} needs validation. Set {' and '.join(fixes)}, or monitor step."
+        yield f"{next(filter(needs.get, needs))} needs validation. Set {' and '.join(fixes)}."
 
 
 def unused_data_keys(config: Config, used: set[str]) -> list[str]:

@@ -1,0 +1,5 @@
+# @package _global_
+trainer:
+  devices: 2
+distributed_strategy:
+  context_parallel_size: 2

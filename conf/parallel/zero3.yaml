@@ -1,0 +1,5 @@
+# @package _global_
+trainer:
+  devices: auto
+distributed_strategy:
+  zero_stage: 3
