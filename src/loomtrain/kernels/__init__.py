@@ -10,6 +10,7 @@ import torch.utils.checkpoint
 from torch import Tensor
 
 from loomtrain.data.batch import StaticShape
+from loomtrain.kernels import grouped_mm as grouped
 from loomtrain.kernels.sdpa import sdpa_attention
 
 Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]  # query, key, value as (tokens, heads, size); dropout
@@ -32,6 +33,7 @@ class Kernels:
     attention: Attention = sdpa_attention
     dropout: Callable[[Tensor, float], Tensor] = torch.nn.functional.dropout
     checkpoint: Callable[..., Any] = partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
+    grouped_mm: Callable[[Tensor, Tensor, Tensor], Tensor] = grouped.grouped_mm  # rows, weights, each group's count
     logits_per_chunk: int = 1 << 27  # how many the LM head computes at a time
     sparse_embedding_grad: bool = False
     recompute_elementwise: bool = False  # in compiled blocks, which then save about a quarter fewer activations

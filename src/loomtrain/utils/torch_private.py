@@ -24,6 +24,10 @@ def cpu_computes_bf16() -> bool:
     return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
 
+def grouped_mm(a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    return torch._grouped_mm(a, b, offs=ends)  # public since torch 2.10
+
+
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 

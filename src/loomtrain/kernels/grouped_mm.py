@@ -1,0 +1,78 @@
+"""The experts' matrix product: consecutive groups of rows, each with its own weight.
+
+It is an operator of ours because torch compiles its own only in bf16, and leaves the rows after the last group unset.
+"""
+
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loomtrain.utils import torch_private
+
+
+def _empty_result(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+    return x.new_empty(x.shape[0], weight.shape[1])
+
+
+def _empty_gradient(d_out: Tensor, x: Tensor, counts: Tensor) -> Tensor:
+    return x.new_empty(counts.shape[0], d_out.shape[1], x.shape[1])
+
+
+def _groups(counts: Tensor) -> Iterator[slice]:
+    return (slice(*edges) for edges in pairwise(accumulate(counts.tolist(), initial=0)))
+
+
+def _in_one_launch(*matrices: Tensor) -> bool:
+    """Whether CUDA's grouped kernel takes them. It needs no counts on the host, but rows aligned to 16 bytes."""
+    aligned = all(each.numel() and not each.storage_offset() % 8 and not each.shape[-1] % 8 for each in matrices)
+    return aligned and not matrices[0].is_cpu and matrices[0].dtype == torch.bfloat16
+
+
+def product(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+    """Of `x` (rows, in) and `weight` (groups, out, in). Rows after the last group give zeros."""
+    x = x.contiguous()
+    if _in_one_launch(x, weight, weight.mT):
+        ends = counts.cumsum(0, dtype=torch.int32)
+        beyond = torch.arange(len(x), device=x.device) >= ends[-1]
+        return torch_private.grouped_mm(x, weight.mT, ends).masked_fill_(beyond[:, None], 0)
+    out = _empty_result(x, weight, counts)
+    for rows, matrix in zip(_groups(counts), weight, strict=True):
+        torch.mm(x[rows], matrix.T, out=out[rows])
+    out[int(counts.sum()) :] = 0
+    return out
+
+
+def weight_gradient(d_out: Tensor, x: Tensor, counts: Tensor) -> Tensor:
+    d_out, x = d_out.contiguous(), x.contiguous()
+    if _in_one_launch(d_out, x):
+        gradient = torch_private.grouped_mm(d_out.T, x, counts.cumsum(0, dtype=torch.int32))
+        return gradient.masked_fill_(counts[:, None, None] == 0, 0)  # a B200 leaves an empty group's unset
+    gradient = _empty_gradient(d_out, x, counts)
+    for rows, matrix in zip(_groups(counts), gradient, strict=True):
+        torch.mm(d_out[rows].T, x[rows], out=matrix)
+    return gradient
+
+
+def _setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    x, weight, counts = inputs
+    ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight, counts)
+
+
+def _backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight, counts = ctx.saved_tensors
+    d_x = _product(d_out, weight.mT, counts) if ctx.needs_input_grad[0] else None
+    return d_x, None if x is None else _weight_gradient(d_out, x, counts), None
+
+
+_product = torch.library.custom_op("loomtrain::grouped_mm", product, mutates_args=())
+_weight_gradient = torch.library.custom_op("loomtrain::grouped_mm_weight_gradient", weight_gradient, mutates_args=())
+_product.register_fake(_empty_result)
+_weight_gradient.register_fake(_empty_gradient)
+_product.register_autograd(_backward, setup_context=_setup_context)
+
+
+def grouped_mm(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+    return _product(x, weight, counts)
