@@ -25,7 +25,7 @@ def test_all_mistakes_are_reported_at_once_and_without_torch():
         "optim=sdg": "Did you mean optim=sgd?",
         "data.train_dir=nowhere.txt": "does not exist",
         "data.val_dir=empty.txt": "is empty",
-        "data.global_batch_size=7": "Use 6 or 8",
+        "distributed_strategy.zero_stage=4": "3",
     }
     code = (
         "import sys; from loomtrain.cli import main; status = main(); assert 'torch' not in sys.modules; "

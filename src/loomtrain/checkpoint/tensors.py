@@ -61,6 +61,7 @@ def _write_index(everyones: list[Any], folder: Folder, save_id: str) -> dict[str
     for each in (placement for of_rank in everyones if of_rank for placement in of_rank):
         shard = {"offsets": [side.start for side in each.slices], "sizes": shape_of_slices(each.slices)}
         shard |= {"start": each.start, "partition": each.partition, "rank": each.rank, "stride": each.stride}
+        shard |= {"run": each.run, "gap": each.gap} if each.gap else {}
         tensors.setdefault(each.name, {"shape": each.shape, "shards": []})["shards"].append(shard)
     for name, tensor in tensors.items():
         saved = sum(math.prod(shard["sizes"]) for shard in tensor["shards"])
@@ -132,16 +133,17 @@ class TensorReader:
         return torch.frombuffer(bytearray(content), dtype=torch.float32)
 
 
-def _ranks(shard: dict[str, Any], wanted: Slices) -> range:
+def _ranks(shard: dict[str, Any], wanted: Slices) -> list[int]:
     """The ranks that hold a wanted element of the shard: see `Placement`."""
     if not (overlap := _overlap(wanted, shard)):
-        return range(0)
+        return []
     inside = _relative(overlap, shard["offsets"])
     corners = [side.start for side in inside], [side.stop - 1 for side in inside]
     first, last = (
         (shard["start"] + int(np.ravel_multi_index(at, shard["sizes"]))) // shard["partition"] for at in corners
     )
-    return range(shard["rank"] + first * shard["stride"], shard["rank"] + last * shard["stride"] + 1, shard["stride"])
+    run, gap = shard.get("run", 1), shard.get("gap", 0)
+    return [shard["rank"] + i * shard["stride"] + i // run * gap for i in range(first, last + 1)]
 
 
 def _split_format_1(stored: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -1,43 +1,54 @@
 """The layout of a job: its parallel sizes, its groups of ranks, and the layers of each pipeline stage."""
 
+import math
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Tensor-parallel ranks are neighbours, since they talk the most; pipeline stages lie farthest apart."""
+    """Ranks that talk more lie closer: those of TP are neighbours, then come CP, EP, the rest of DP, and PP."""
 
     dp: int = 1
     tp: int = 1
     pp: int = 1
     virtual_pp: int = 1  # stages on each pipeline rank; more than one interleaves
+    cp: int = 1
+    ep: int = 1  # divides DP, and adds no ranks
+    zero_shard_size: int | None = None  # divides DP x CP; None is all of it
 
     @property
     def world_size(self) -> int:
-        return self.dp * self.tp * self.pp
+        return self.dp * self.cp * self.tp * self.pp
 
     @property
     def stages(self) -> int:
         return self.pp * self.virtual_pp
 
-    def rank(self, pp: int, dp: int, tp: int) -> int:
-        return (pp * self.dp + dp) * self.tp + tp
+    def rank(self, pp: int, dp: int, tp: int, cp: int = 0) -> int:
+        return ((pp * self.dp + dp) * self.cp + cp) * self.tp + tp
 
-    def tensor_groups(self, size: int | None = None) -> list[list[int]]:
-        """With a `size`, runs of that many neighbours within each group."""
-        size = size or self.tp
-        return [list(range(first, first + size)) for first in range(0, self.world_size, size)]
+    def groups(self, *axes: str) -> list[list[int]]:
+        """Of the ranks that differ only along those axes. DP is two of them: `ep`, and `edp` for the rest."""
+        inside, outside, stride = [0], [0], 1
+        sizes = {"tp": self.tp, "cp": self.cp, "ep": self.ep, "edp": self.dp // self.ep, "pp": self.pp}
+        for axis, size in sizes.items():
+            offsets = inside if axis in axes else outside
+            offsets[:] = [index * stride + offset for index in range(size) for offset in offsets]
+            stride *= size
+        return [[first + offset for offset in inside] for first in outside]
 
-    def data_groups(self) -> list[list[int]]:
-        return [[self.rank(p, d, t) for d in range(self.dp)] for p in range(self.pp) for t in range(self.tp)]
-
-    def pipeline_groups(self) -> list[list[int]]:
-        return [[self.rank(p, d, t) for p in range(self.pp)] for d in range(self.dp) for t in range(self.tp)]
+    def zero_ranks(self, experts: bool = False) -> int:
+        """The ranks that ZeRO shards a parameter across. An expert's lie among those of a dense parameter."""
+        size = self.zero_shard_size or self.dp * self.cp
+        if not experts or self.ep == 1:
+            return size
+        return math.gcd(size, self.cp) if size % (self.ep * self.cp) else size // self.ep
 
     def __str__(self) -> str:
-        parts = [f"{name}{size}" for name, size in (("DP", self.dp), ("TP", self.tp), ("PP", self.pp)) if size > 1]
-        return " x ".join(parts or ["one device"]) + (f" interleaved x{self.virtual_pp}" if self.virtual_pp > 1 else "")
+        sizes = ("DP", self.dp), ("CP", self.cp), ("TP", self.tp), ("PP", self.pp)
+        text = " x ".join(f"{name}{size}" for name, size in sizes if size > 1) or "one device"
+        return text + f" interleaved x{self.virtual_pp}" * (self.virtual_pp > 1) + f" with EP{self.ep}" * (self.ep > 1)
 
 
 def balance_stages(layers: int, stages: int, head_cost: float) -> list[range]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from loomtrain.config.derive import layout_of, planned_ranks, stages_of
 from loomtrain.config.layout import Layout
@@ -11,6 +12,9 @@ from loomtrain.families.architecture import Architecture
 
 TP = "distributed_strategy.tensor_model_parallel_size"
 PP = "distributed_strategy.pipeline_model_parallel_size"
+CP = "distributed_strategy.context_parallel_size"
+EP = "distributed_strategy.expert_model_parallel_size"
+ZERO_SHARD = "distributed_strategy.zero_shard_size"
 
 
 def layout_problems(config: Config, architecture: Architecture | None, ranks: int | None) -> list[str]:
@@ -19,40 +23,60 @@ def layout_problems(config: Config, architecture: Architecture | None, ranks: in
         return [f"The job has {most:,} ranks, and {MOST_RANKS:,} is the limit. Use fewer devices or nodes."]
     problems = list(_split_problems(architecture, layout)) if architecture else []
     if ranks and ranks != layout.world_size:
+        context = f" x {CP}={layout.cp}" * (layout.cp > 1)
         problems.append(
-            f"{TP}={layout.tp} x {PP}={layout.pp} does not divide the {ranks} ranks of trainer.devices x "
-            f"trainer.num_nodes. Use a multiple of {layout.tp * layout.pp} ranks."
+            f"{TP}={layout.tp} x {PP}={layout.pp}{context} does not divide the {ranks} ranks of trainer.devices x "
+            f"trainer.num_nodes. Use a multiple of {layout.world_size // layout.dp} ranks."
         )
+    elif ranks:
+        problems += _data_problems(layout)
     if problems and architecture and ranks:
-        nearest = sorted(
-            workable_layouts(config, architecture, ranks),
-            key=lambda other: abs(math.log(other.tp / layout.tp)) + abs(math.log(other.pp / layout.pp)),
-        )
-        lines = [f"\n    {other}: {TP}={other.tp} {PP}={other.pp}{_resets(config, other)}" for other in nearest[:3]]
+        nearest = sorted(workable_layouts(config, architecture, ranks), key=lambda other: _distance(layout, other))
+        lines = [f"\n    {other}: {_overrides(config, layout, other)}" for other in nearest[:3]]
         problems[-1] += f" The nearest layouts that work on {ranks} ranks:{''.join(lines)}" if lines else ""
     if not problems and architecture:
         try:
             stages_of(config, architecture, layout)
         except UserError as error:
             problems.append(str(error))
-    return problems + list(_batch_problems(config, layout))
+    return problems
 
 
 def workable_layouts(config: Config, architecture: Architecture, ranks: int) -> list[Layout]:
-    layouts = [Layout(ranks // (tp * pp), tp, pp) for tp in _divisors(ranks) for pp in _divisors(ranks // tp)]
+    """Those with at least one example of a batch for each data-parallel rank."""
+    layouts = [
+        Layout(dp, tp, pp, cp=ranks // (tp * pp * dp), ep=ep)
+        for tp in _divisors(ranks)
+        for pp in _divisors(ranks // tp)
+        for dp in reversed(_divisors(ranks // (tp * pp)))
+        for ep in _divisors(math.gcd(dp, _experts(architecture) or 1))
+    ]
     batch = config.data.global_batch_size
-    return [layout for layout in layouts if batch % layout.dp == 0 and not any(_split_problems(architecture, layout))]
+    return [layout for layout in layouts if layout.dp <= batch and not any(_split_problems(architecture, layout))]
 
 
-def _resets(config: Config, layout: Layout) -> str:
-    """The further overrides without which a suggested layout would be refused."""
-    micro, interleaved = config.data.micro_batch_size, config.distributed_strategy.virtual_pipeline_model_parallel_size
+def _distance(given: Layout, other: Layout) -> tuple[bool, float]:
+    """Context parallelism serves only long texts, so it comes last for a user who has not asked for it."""
+    sizes = ((getattr(given, axis), getattr(other, axis)) for axis in ("tp", "pp", "cp", "ep"))
+    return given.cp == 1 < other.cp, sum(abs(math.log(ours / theirs)) for ours, theirs in sizes)
+
+
+def _overrides(config: Config, given: Layout, other: Layout) -> str:
+    """For a suggested layout, with the further ones without which it would be refused."""
+    interleaved = config.distributed_strategy.virtual_pipeline_model_parallel_size
     needed = {
+        f"{TP}={other.tp} {PP}={other.pp}": True,
+        f"{CP}={other.cp}": other.cp != given.cp,
+        f"{EP}={other.ep}": other.ep != given.ep,
+        f"{ZERO_SHARD}=null": any(_data_problems(replace(other, zero_shard_size=given.zero_shard_size))),
         "distributed_strategy.virtual_pipeline_model_parallel_size=1": (interleaved or 1) > 1,
         "model.pipeline_cuts=null": config.model.pipeline_cuts,
-        "data.micro_batch_size=auto": micro != "auto" and config.data.global_batch_size % (micro * layout.dp),
     }
-    return "".join(f" {override}" for override, is_needed in needed.items() if is_needed)
+    return " ".join(override for override, is_needed in needed.items() if is_needed)
+
+
+def _experts(model: Architecture) -> int:
+    return getattr(model, "experts", 0)
 
 
 def _divisors(number: int) -> list[int]:
@@ -60,26 +84,40 @@ def _divisors(number: int) -> list[int]:
     return sorted({*small, *(number // divisor for divisor in small)})
 
 
+def _tensor_parallel_sizes(model: Architecture) -> list[int]:
+    """A rank holds whole key/value heads with all their query heads, or else an equal part of one's query heads."""
+    sizes = [*range(1, model.kv_heads), *(model.kv_heads * each for each in _divisors(model.heads // model.kv_heads))]
+    narrowest = min(model.vocab_size, model.ffn_size, getattr(model, "expert_size", 0) or model.ffn_size)
+    return [tp for tp in sizes if tp <= narrowest]
+
+
 def _split_problems(model: Architecture, layout: Layout) -> Iterator[str]:
-    dividing = [tp for tp in _divisors(math.gcd(model.heads, model.ffn_size)) if tp <= model.vocab_size]
-    sizes = [tp for tp in dividing if model.kv_heads % tp == 0 or tp % model.kv_heads == 0]
-    if layout.tp not in sizes:
+    tp, sizes = layout.tp, _tensor_parallel_sizes(model)
+    fewest_heads = model.kv_heads // tp * (model.heads // model.kv_heads) or model.heads // tp
+    if tp not in sizes:
         yield (
-            f"{TP}={layout.tp} cannot split the model's {model.heads} heads, {model.kv_heads} key/value heads and "
-            f"MLP of {model.ffn_size} evenly. Use {short_list(sizes, 10)}."
+            f"{TP}={tp} cannot split the model's {model.heads} heads, {model.kv_heads} key/value heads and "
+            f"MLP of {model.ffn_size}. Use {short_list(sizes, 16)}."
         )
+    elif layout.cp > fewest_heads:
+        yield (
+            f"{CP}={layout.cp} needs an attention head for each of its ranks, and {TP}={tp} leaves a rank "
+            f"{fewest_heads} of the model's {model.heads}. Use at most {fewest_heads}."
+        )
+    if (experts := _experts(model)) % layout.ep:
+        dividing = short_list(_divisors(experts), 10)
+        yield f"{EP}={layout.ep} does not divide the model's {experts} experts. Use {dividing}."
+    elif layout.ep > 1 and not experts:
+        yield f"{EP}={layout.ep} shares out experts, and this model has none. Use 1."
     if layout.stages > model.layers:
         interleaved = f" with virtual_pipeline_model_parallel_size={layout.virtual_pp}" if layout.virtual_pp > 1 else ""
         yield f"{PP}={layout.pp}{interleaved} makes {layout.stages} stages of {model.layers} layers. Use fewer stages."
 
 
-def _batch_problems(config: Config, layout: Layout) -> Iterator[str]:
-    batch, micro = config.data.global_batch_size, config.data.micro_batch_size
-    unit = layout.dp * (1 if micro == "auto" else micro)
-    if batch % unit:
-        sizes = sorted({max(unit, batch // unit * unit), (batch // unit + 1) * unit})
-        yield (
-            f"data.global_batch_size={batch} is not a multiple of data.micro_batch_size={micro} x {layout.dp} "
-            f"data-parallel ranks. Use {' or '.join(map(str, sizes))}"
-            + (", or data.micro_batch_size=auto." if batch % layout.dp == 0 else ".")
-        )
+def _data_problems(layout: Layout) -> Iterator[str]:
+    for key, size, ranks, kind in (
+        (EP, layout.ep, layout.dp, "data-parallel"),
+        (ZERO_SHARD, layout.zero_ranks(), layout.dp * layout.cp, "data- and context-parallel"),
+    ):
+        if ranks % size:
+            yield f"{key}={size} does not divide the job's {ranks} {kind} ranks."

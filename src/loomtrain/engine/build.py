@@ -48,7 +48,7 @@ def build(config: Config, inputs: Inputs, mesh: Mesh) -> Run:
     optimizer = create_optimizer(settings.optim, buckets.trainable, device.portable)
 
     size = micro_batch_size_of(config, task.architecture, layout)
-    shape = _batch_shape(task, size * task.sequences_in_example, layout.tp, device.portable)
+    shape = _batch_shape(task, size * task.sequences_in_example, layout.tp * layout.cp, device.portable)
     device.expect_lengths(fixed=task.full_length and not task.packs)
     torch_private.recompute_elementwise(device.kernels.recompute_elementwise)
     if config.compile.enabled and device.compile_backend:
@@ -61,13 +61,13 @@ def build(config: Config, inputs: Inputs, mesh: Mesh) -> Run:
     return Run(config, inputs, mesh, step, shape, size, sampler, parameters)
 
 
-def _batch_shape(task: Task, sequences: int, tp: int, is_static: bool) -> BatchShape:
-    shape = BatchShape(task.seq_length, sequences * task.seq_length, tp, task.full_length, task.sparse_labels)
+def _batch_shape(task: Task, sequences: int, multiple: int, is_static: bool) -> BatchShape:
+    shape = BatchShape(task.seq_length, sequences * task.seq_length, multiple, task.full_length, task.sparse_labels)
     if not is_static:
         return shape
     length, targets = shape.padded(task.seq_length), shape.padded(task.most_targets(sequences))
     # Padding follows the real tokens of its row, so a causal model needs no mask for it.
     sees_padding = not task.architecture.causal and not (task.full_length and length == task.seq_length)
     static = StaticShape(sequences, length, targets, task.packs, task.packs or sees_padding)
-    sparse = task.head is Head.CLASSIFICATION or (task.sparse_labels and targets < shape.max_tokens)
+    sparse = task.head is not Head.LM or (task.sparse_labels and targets < shape.max_tokens)
     return replace(shape, max_tokens=sequences * length, fixed=True, sparse_labels=sparse, static=static)

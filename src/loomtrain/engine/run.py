@@ -100,10 +100,15 @@ class Run:
         return self.micro_batches(self.inputs.validation, list(self.validation_rows(index)), ("validation",))
 
     def micro_batches(self, rows: Rows | None, indices: list[int], key: tuple[int | str, ...]) -> list[MicroBatch]:
-        """This rank's share of a global batch. A short batch may leave it none, or with a static shape empty ones."""
+        """This rank's share of a global batch. It may be none, or where ranks must keep in step end in empty ones."""
         assert rows is not None
-        mine = [indices[position] for position in split_range(len(indices), self.mesh.dp.rank, self.mesh.dp.size)]
+        layout = self.mesh.layout
+        mine = [indices[position] for position in split_range(len(indices), self.mesh.dp.rank, layout.dp)]
         examples = [self.task.sequences(rows[index], (*key, index)) for index in mine]
-        count = self.config.data.global_batch_size // self.mesh.dp.size if self.shape.static else len(mine)
+        count = len(mine)
+        if self.shape.static:
+            count = -(-self.config.data.global_batch_size // layout.dp)
+        elif layout.ep > 1:
+            count = -(-len(indices) // layout.dp)
         groups = (examples[first : first + self.micro_batch_size] for first in range(0, count, self.micro_batch_size))
         return [collate(list(chain(*group)), self.shape, self.device.torch_device) for group in groups]

@@ -72,7 +72,8 @@ class TrainStep:
         from_host = to_device(torch.tensor([tokens, stop(), 0], dtype=sums.dtype), sums.device)
         sums = sums if self.task.metrics_in_training else sums[:2]
         reduced = self.mesh.world.all_reduce(torch.cat([sums.new_zeros(1) + squares, from_host, sums]))
-        squared_norm, total, count = reduced[0], reduced[4], reduced[5].clamp(min=1)
+        squared_norm, total = reduced[0], reduced[4]
+        count = reduced[5] + (reduced[5] == 0)  # a sum of weights may lie below 1
 
         # The loss was summed, so dividing once here gives each target the same weight however the batch was split.
         norm = squared_norm.sqrt() / count
@@ -122,13 +123,16 @@ class TrainStep:
 
     def empty_activations(self, batch: MicroBatch) -> Tensor:
         """A buffer for what passes from one block to the next."""
-        tokens, width = len(batch.tokens) // self.mesh.tp.size, self.model.architecture.hidden_size
+        tokens, width = (
+            len(batch.tokens) // (self.mesh.tp.size * self.mesh.cp.size),
+            self.model.architecture.hidden_size,
+        )
         return torch.empty(tokens, width, dtype=self.dtype, device=self.mesh.device.torch_device)
 
     @property
     def reports_loss(self) -> bool:
         """Of the ranks that work on the same examples, only one adds them to the totals."""
-        return self.mesh.tp.rank == 0 and self.mesh.pp.rank == self.mesh.layout.pp - 1
+        return self.mesh.tp.rank == self.mesh.cp.rank == 0 and self.mesh.pp.rank == self.mesh.layout.pp - 1
 
     def _run_micro_batches(self, batches: list[MicroBatch], step: int | None) -> Tensor:
         device = self.mesh.device

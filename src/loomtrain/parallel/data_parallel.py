@@ -27,13 +27,13 @@ class Bucket:
 
     def __init__(self, shards: list[Shard], decays: bool, mesh: Mesh, dtype: torch.dtype, zero1: Collectives | None):
         self.shards, self.decays, self.mesh = shards, decays, mesh
-        self.replicas, self.trainable = shards[0].replicas, shards[0].trainable
+        self.data, self.replicas, self.trainable = shards[0].data, shards[0].replicas, shards[0].trainable
         self.starts = [0]
         for shard in shards:
             self.starts.append(self.starts[-1] + round_up(shard.size, _ALIGNMENT))
-        size = round_up(self.starts.pop(), _ALIGNMENT * mesh.dp.size)
+        size = round_up(self.starts.pop(), _ALIGNMENT * self.data.size)
         self.zero1 = zero1 if self.trainable else None
-        self.partition = slice(size // mesh.dp.size * mesh.dp.rank, size // mesh.dp.size * (mesh.dp.rank + 1))
+        self.partition = slice(size // self.data.size * self.data.rank, size // self.data.size * (self.data.rank + 1))
         self.owned = self.partition if self.zero1 else slice(0, size)
 
         self.weights = torch.zeros(size, dtype=dtype, device=mesh.device.torch_device)
@@ -55,10 +55,13 @@ class Bucket:
 
     def placements(self) -> Iterator[Placement]:
         """Of the chunks of all data-parallel ranks. The first of those ranks gives them."""
-        ranks, size = self.mesh.dp.ranks, self.partition.stop - self.partition.start
-        if self.is_first_replica and self.mesh.dp.rank == 0:
+        if self.is_first_replica and self.data.rank == 0:
+            ranks, size = self.data.ranks, self.partition.stop - self.partition.start
+            stride = ranks[1] - ranks[0] if len(ranks) > 1 else self.mesh.tp.size
+            gaps = ((i, gap) for i, rank in enumerate(ranks) if (gap := rank - ranks[0] - i * stride))
+            run, gap = next(gaps, (1, 0))
             for shard, start in zip(self.shards, self.starts, strict=True):
-                yield Placement(shard.name, shard.shape, shard.slices, start, size, ranks[0], self.mesh.tp.size)
+                yield Placement(shard.name, shard.shape, shard.slices, start, size, ranks[0], stride, run, gap)
 
     def load(self, owned: Tensor, read: ReadChunk) -> None:
         target = torch.zeros(len(owned), dtype=owned.dtype) if self.mesh.device.portable else owned
@@ -86,7 +89,7 @@ class Bucket:
         return norms.square().sum() * self.is_first_replica
 
     def start_reduction(self) -> None:
-        data = self.mesh.dp
+        data = self.data
         if self.zero1:
             self.finish = self.zero1.start_reduce_scatter(self.gradients.view(data.size, -1))
         elif data.size > 1:
@@ -104,16 +107,19 @@ class Bucket:
         if self.weights.dtype != self.master.dtype:
             self.weights[self.owned] = self.master
         if self.zero1:
-            self.zero1.all_gather(self.weights.view(self.mesh.dp.size, -1))
+            self.zero1.all_gather(self.weights.view(self.data.size, -1))
 
 
 class Buckets:
     """Gives a sharded model real parameters, and sums their gradients: over micro-batches in fp32, then over ranks."""
 
     def __init__(self, shards: list[Shard], decays: Callable[[str], bool], mesh: Mesh, dtype: torch.dtype, zero1: bool):
-        collectives = mesh.device.collectives(mesh.dp) if zero1 and mesh.dp.size > 1 else None
-        groups = _assign_buckets(shards, decays)
-        self.all = [Bucket(alike, decays(alike[0].name), mesh, dtype, collectives) for alike in groups]
+        data = {id(shard.data): shard.data for shard in shards if zero1 and shard.data.size > 1}
+        collectives = {key: mesh.device.collectives(group) for key, group in data.items()}
+        self.all = [
+            Bucket(alike, decays(alike[0].name), mesh, dtype, collectives.get(id(alike[0].data)))
+            for alike in _assign_buckets(shards, decays)
+        ]
         self.mesh, self.trainable = mesh, [bucket for bucket in self.all if bucket.trainable]
         self._sums: dict[str, Tensor] = {}
         self._untouched: set[str] = set()
@@ -190,7 +196,7 @@ def _assign_buckets(shards: list[Shard], decays: Callable[[str], bool]) -> list[
     lists: list[list[Shard]] = []
     filling: dict[Any, list[Shard]] = {}
     for shard in reversed(shards):
-        kind = (shard.trainable, decays(shard.name), *(tuple(group.ranks) for group in shard.replicas))
+        kind = (shard.trainable, decays(shard.name), id(shard.data), *(tuple(each.ranks) for each in shard.replicas))
         if kind not in filling or sum(each.size for each in filling[kind]) + shard.size > _BUCKET_SIZE:
             filling[kind] = []
             lists.append(filling[kind])

@@ -1,6 +1,7 @@
 """The process groups of one rank."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from datetime import timedelta
 from itertools import count
 
@@ -22,6 +23,18 @@ def _rounds(pp: int) -> list[range]:
     return [range(0, pp - 1, 2), range(1, pp - pp % 2, 2), *[range(pp - 1, pp)] * (pp % 2)]
 
 
+def _runs(partition: list[list[int]], size: int) -> list[list[int]]:
+    return [ranks[first : first + size] for ranks in partition for first in range(0, len(ranks), size)]
+
+
+@dataclass(frozen=True)
+class DataGroups:
+    """The ranks that train the same part of a parameter on different tokens, and so sum their gradients."""
+
+    zero: Group  # ZeRO shards it across these
+    copies: Group  # with `zero_shard_size`, those of other such groups that own the same range
+
+
 class Mesh:
     """All ranks must create it at the same point, since they create their groups together."""
 
@@ -30,10 +43,15 @@ class Mesh:
         everyone = list(range(layout.world_size))
         self.alone = Group([rank], 0)
         self.world = Group(everyone, rank)
-        self.tp = self._new_group(layout.tensor_groups())
-        self.dp = self._new_group(layout.data_groups())
-        self.kv_replicas = self._new_group(layout.tensor_groups(max(1, layout.tp // kv_heads)))
-        line = next(ranks for ranks in layout.pipeline_groups() if rank in ranks)
+        self.tp = self._new_group(layout.groups("tp"))
+        self.dp = self._new_group(layout.groups("ep", "edp"))  # shares out the batch
+        self.kv_replicas = self._new_group(_runs(layout.groups("tp"), max(1, layout.tp // kv_heads)))
+        self.cp = self._new_group(layout.groups("cp"))
+        self.ep = self._new_group(layout.groups("ep"))
+        self.dense = self.experts = self._new_data_groups(layout.groups("cp", "ep", "edp"), layout.zero_ranks())
+        if layout.ep > 1:
+            self.experts = self._new_data_groups(layout.groups("cp", "edp"), layout.zero_ranks(experts=True))
+        line = next(ranks for ranks in layout.groups("pp") if rank in ranks)
         self.pp = Group(line, line.index(rank))  # it only sends and receives, which the default group does
         # A device that cannot send has a group for each two neighbours. The last stage's neighbour is the first.
         pairs = [self._new_pairs(firsts) for firsts in _rounds(layout.pp)] if device.portable else []
@@ -45,9 +63,13 @@ class Mesh:
         self.tp_cpu = self.cpu.subgroup("tp", self.tp.ranks) if isinstance(self.cpu, StoreGroup) else self.alone
         self.checkpoint = self._new_store_group()  # for the thread of an async save
 
+    def _new_data_groups(self, partition: list[list[int]], size: int) -> DataGroups:
+        runs, copies = _runs(partition, size), [ranks[first::size] for ranks in partition for first in range(size)]
+        return DataGroups(self.dp if self.dp.ranks in runs else self._new_group(runs), self._new_group(copies))
+
     def _new_pairs(self, stages: Iterable[int]) -> Group:
         """Of each of those stages with the next."""
-        lines, pp = self.layout.pipeline_groups(), self.layout.pp
+        lines, pp = self.layout.groups("pp"), self.layout.pp
         return self._new_group([sorted({line[stage], line[(stage + 1) % pp]}) for stage in stages for line in lines])
 
     def _new_store_group(self) -> Group:

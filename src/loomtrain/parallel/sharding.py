@@ -11,7 +11,7 @@ from loomtrain.collectives.group import Group
 from loomtrain.models.base import Model
 from loomtrain.models.embedding import VocabParallel
 from loomtrain.models.linear import KeyValueLinear
-from loomtrain.parallel.mesh import Mesh
+from loomtrain.parallel.mesh import DataGroups, Mesh
 from loomtrain.utils.arithmetic import split_range
 
 Slices = tuple[slice, ...]
@@ -29,7 +29,10 @@ class TensorChunk:
 
 @dataclass(frozen=True)
 class Placement:
-    """Which ranks hold a shard's chunks. Its n-th element is on rank `rank + (start + n) // partition * stride`."""
+    """Which ranks hold a shard's chunks. Its n-th element is in partition i = `(start + n) // partition`.
+
+    That is on rank `rank + i * stride + i // run * gap`. Only experts under both EP and CP have gaps.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -38,6 +41,8 @@ class Placement:
     partition: int
     rank: int
     stride: int
+    run: int = 1
+    gap: int = 0
 
 
 ReadChunk = Callable[[TensorChunk], Any]  # fills a chunk's tensor
@@ -48,7 +53,8 @@ class Shard:
     name: str
     shape: tuple[int, ...]
     slices: Slices
-    replicas: tuple[Group, ...]  # besides data parallelism; each replica gets a part of the gradient
+    data: Group  # sums its gradient, and shards it under ZeRO
+    replicas: tuple[Group, ...]  # the other groups that hold it; each replica gets a part of the gradient
     trainable: bool
     holders: list[tuple[nn.Module, str]]
 
@@ -96,20 +102,26 @@ def shard_model(model: Model, mesh: Mesh, stages: list[range]) -> list[Shard]:
             continue
         parameter = here["".join(paths[0])]
         holders = [(model.get_submodule(path), leaf) for path, _, leaf in paths]
-        slices, replicas = _slices_of(*holders[0], tuple(parameter.shape), mesh)
+        shape = tuple(parameter.shape)
+        slices, replicas, data = _slices_of(*holders[0], shape, mesh)
         for module, _ in holders:
             if isinstance(module, VocabParallel):
                 module.first_row = slices[0].start
         tied = aliases[0].startswith("embed.") and len(aliases) > 1
-        groups = tuple(group for group in (replicas, mesh.embedding if tied else mesh.alone) if group.size > 1)
-        shards.append(Shard(aliases[0], tuple(parameter.shape), slices, groups, parameter.requires_grad, holders))
+        groups = replicas, mesh.embedding if tied else mesh.alone, data.copies
+        others = tuple(group for group in groups if group.size > 1)
+        shards.append(Shard(aliases[0], shape, slices, data.zero, others, parameter.requires_grad, holders))
     return shards
 
 
-def _slices_of(module: nn.Module, parameter: str, shape: tuple[int, ...], mesh: Mesh) -> tuple[Slices, Group]:
-    """This rank's part of a parameter, and the tensor-parallel ranks that hold the same part."""
-    if (dim := getattr(module, "shard_dims", {}).get(parameter)) is None:
-        return full_slices(shape), mesh.tp
-    replicas = mesh.kv_replicas if isinstance(module, KeyValueLinear) else mesh.alone
-    part = split_range(shape[dim], mesh.tp.rank // replicas.size, mesh.tp.size // replicas.size)
-    return (*full_slices(shape[:dim]), slice(part.start, part.stop), *full_slices(shape[dim + 1 :])), replicas
+def _slices_of(module: nn.Module, name: str, shape: tuple[int, ...], mesh: Mesh) -> tuple[Slices, Group, DataGroups]:
+    """This rank's part of a parameter, and the tensor-parallel and data-parallel ranks that hold the same part."""
+    sides, replicas, data = [range(size) for size in shape], mesh.tp, mesh.dense
+    if (dim := getattr(module, "expert_dims", {}).get(name)) is not None:
+        sides[dim], data = split_range(shape[dim], mesh.ep.rank, mesh.ep.size), mesh.experts
+    if (dim := getattr(module, "shard_dims", {}).get(name)) is not None:
+        replicas = mesh.kv_replicas if isinstance(module, KeyValueLinear) else mesh.alone
+        cut = getattr(module, "shard_range", split_range)
+        part = cut(len(sides[dim]), mesh.tp.rank // replicas.size, mesh.tp.size // replicas.size)
+        sides[dim] = sides[dim][part.start : part.stop]
+    return tuple(slice(side.start, side.stop) for side in sides), replicas, data
