@@ -114,6 +114,8 @@ DATA_VALUES = {
     "data.text_column": "other",
     "data.text_pair_column": "other",
     "data.label_column": "other",
+    "data.label_names": "[bad,good]",
+    "data.label_delimiter": "/",
     "data.column_names": "[label,text,other]",
     "data.delimiter": ";",
     "data.quoting": "false",
@@ -129,7 +131,9 @@ DATA_VALUES = {
 
 @pytest.mark.parametrize("kind", ["text", "tokens", "classes", "instructions", "messages"])
 def test_a_key_about_data_is_named_exactly_when_it_changes_no_example(zoo, kind):
-    assert DATA_VALUES.keys() == {key for key, member in MEMBERS.items() if CLAIMED in member.metadata["when"]}
+    assert {*DATA_VALUES, "data.class_weights"} == {
+        key for key, member in MEMBERS.items() if CLAIMED in member.metadata["when"]
+    }
     tokenizer = transformers.AutoTokenizer.from_pretrained(zoo.folder("llama"), bos_token="w60", eos_token="w61")
     tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained("tokenizer")
@@ -150,7 +154,8 @@ def test_a_key_about_data_is_named_exactly_when_it_changes_no_example(zoo, kind)
         task, rows = inputs.task, inputs.train
         examples = [each for index in range(len(rows)) for each in task.sequences(rows[index], (0, 0, index))]
         said = " ".join(each for each in (*task.config.notices, *task.notices) if "no effect" in each)
-        return [(each.tokens.tolist(), each.labels.tolist()) for each in examples], re.findall(r"data\.\w+", said)
+        made = [(each.tokens.tolist(), each.labels.tolist()) for each in examples]
+        return (made, task.architecture.labels), re.findall(r"data\.\w+", said)
 
     plain, said = outcome()
     assert said == []

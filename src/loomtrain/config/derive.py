@@ -1,5 +1,6 @@
 """What follows from a config: its architecture, layout and sizes."""
 
+import math
 import re
 from itertools import pairwise
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 from loomtrain.config.layout import Layout, balance_stages
 from loomtrain.config.registry import task_class
 from loomtrain.config.schema import SIZE_KEYS, Config
+from loomtrain.config.targets import register_family
 from loomtrain.errors import UserError
 from loomtrain.families.architecture import Architecture
 from loomtrain.families.keys import DROPOUT_KEYS
@@ -19,6 +21,8 @@ _AUTO_MICRO_BATCH_TOKENS = 4096
 
 def architecture_of(config: Config, tokenizer_size: int | None = None) -> Architecture:
     model, hf = config.model, _config_json(config)
+    if model.family:
+        register_family(model.family["_target_"])
     changes = {theirs: getattr(model, ours) for ours, theirs in SIZE_KEYS.items() if getattr(model, ours) is not None}
     if model.make_vocab_size_divisible_by and tokenizer_size and not is_hugging_face(model.pretrained):
         changes.setdefault("vocab_size", round_up(tokenizer_size, model.make_vocab_size_divisible_by))
@@ -76,12 +80,15 @@ def layout_of(config: Config, ranks: int) -> Layout:
     strategy = config.distributed_strategy
     tp, pp = strategy.tensor_model_parallel_size, strategy.pipeline_model_parallel_size
     virtual_pp = (strategy.virtual_pipeline_model_parallel_size or 1) if pp > 1 else 1
-    return Layout(dp=max(1, ranks // (tp * pp)), tp=tp, pp=pp, virtual_pp=virtual_pp)
+    cp, ep = strategy.context_parallel_size, strategy.expert_model_parallel_size
+    shard_size = strategy.zero_shard_size if strategy.zero1 else None
+    return Layout(max(1, ranks // (tp * pp * cp)), tp, pp, virtual_pp, cp, ep, shard_size)
 
 
 def planned_ranks(config: Config, devices_here: int) -> tuple[int, int]:
     """The ranks of a job that is not being started, and those on each node. `auto` is as many as the layout needs."""
-    trainer, needed = config.trainer, layout_of(config, 1).world_size
+    trainer, smallest = config.trainer, layout_of(config, 1)
+    needed = smallest.world_size * smallest.ep
     devices = devices_here if trainer.devices == "auto" else trainer.devices
     if trainer.num_nodes != "auto":
         return devices * trainer.num_nodes, devices
@@ -92,8 +99,10 @@ def micro_batch_size_of(config: Config, architecture: Architecture, layout: Layo
     if config.data.micro_batch_size != "auto":
         return config.data.micro_batch_size
     examples = -(-config.data.global_batch_size // layout.dp)  # of the fullest rank
-    most = min(_AUTO_MICRO_BATCH_TOKENS // seq_length_of(config, architecture), examples // layout.pp)
-    return max(size for size in range(1, max(most, 1) + 1) if examples % size == 0)
+    most = max(1, min(_AUTO_MICRO_BATCH_TOKENS // seq_length_of(config, architecture), examples // layout.pp))
+    if config.data.global_batch_size % layout.dp:  # the micro-batches cannot all be equal anyway
+        return math.ceil(examples / math.ceil(examples / most))
+    return max(size for size in range(1, most + 1) if examples % size == 0)
 
 
 def stages_of(config: Config, architecture: Architecture, layout: Layout) -> list[range]:

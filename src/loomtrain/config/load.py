@@ -9,12 +9,13 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from loomtrain.config.compose import compose, find, leave_to_auto
+from loomtrain.config.compose import compose, find, leave_to_auto, put
 from loomtrain.config.effects import ignored_keys
 from loomtrain.config.interpolation import literal
 from loomtrain.config.nxdt import translate
 from loomtrain.config.parse import parse, to_plain
 from loomtrain.config.schema import Config
+from loomtrain.config.targets import located
 from loomtrain.config.validate import problems_of
 from loomtrain.errors import refuse
 
@@ -36,6 +37,11 @@ def load_checked(name: Described, overrides: Sequence[str], check: Callable[[Con
     path, given = (Path.cwd() / Config.name, name) if isinstance(name, Mapping) else (find(os.fspath(name)), None)
     file = translate(compose(path, overrides, bad, given), bad)
     leave_to_auto(file.values, overrides)
+    if file.get("trainer.min_nodes") and file.get("launcher.name") != "ray":
+        file.default("trainer.max_restarts", 10)
+    for key in ("task._target_", "model.family._target_"):
+        if isinstance(target := file.get(key), str):
+            put(file.values, key, located(target, [Path.cwd(), path.parent]))
     config: Config = parse(Config, file.values, bad)
     problems: list[str] = []
     try:

@@ -126,7 +126,10 @@ def _fix(member: Field[Any], value: Any) -> str:
         return "Name your own code as {_target_: package.module.Name} or {_target_: path/to/file.py:Name}."
     if get_origin(first := options(member.type)[0]) is Literal and (first is member.type or member.name == "task"):
         return suggest(str(value), get_args(first))
-    if isinstance(value, bool | float) and str in options(member.type):
+    names = [*value, *value.values()] if isinstance(value, dict) else value if isinstance(value, list) else ()
+    if (isinstance(value, bool | float) and str in options(member.type)) or (
+        member.name in ("label_names", "class_weights") and bool in map(type, names)
+    ):
         return "Give text. In a file, put it in quotes: YAML takes words such as no and on for false and true."
     if type(value) in (int, float) and "most" not in member.metadata and _LARGEST < abs(value) < math.inf:
         return f"Give {describe(member)}, with fewer digits."

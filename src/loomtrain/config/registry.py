@@ -6,6 +6,9 @@ import re
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
+from loomtrain.config import targets
+from loomtrain.errors import UserError
+
 if TYPE_CHECKING:
     from loomtrain.config.schema import Config
     from loomtrain.devices.base import Device
@@ -37,7 +40,12 @@ def task_class(config: Config) -> type[Task]:
             return resolve_name(target)
     if config.data.data_prefix and config.task == "causal_lm":
         return resolve_name("loomtrain.tasks.megatron_lm:MegatronLM")
-    return resolve_name(config.task["_target_"] if isinstance(config.task, dict) else TASKS[config.task])
+    if not isinstance(config.task, dict):
+        return resolve_name(TASKS[config.task])
+    found = targets.load("task", target := config.task["_target_"])
+    if not (isinstance(found, type) and issubclass(found, resolve_name("loomtrain.tasks.base:Task"))):
+        raise UserError(f"task._target_={target} is not a task. Name a subclass of loomtrain.CustomTask.")
+    return found
 
 
 def task_name(config: Config) -> str:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from loomtrain.config import conditions as when
 from loomtrain.config.conditions import ALWAYS, CLAIMED, Condition
 from loomtrain.config.registry import DEVICES, TASKS
+from loomtrain.config.targets import register_family
 
 Schedule = Literal[
     "constant",
@@ -83,8 +84,9 @@ class Trainer:
     )
     min_nodes: int | None = setting(
         None,
-        "Go on with as few nodes as this when some are lost. Null: all are needed.",
+        "The job goes on while this many nodes are left, and takes in those that come back. Null: all are needed.",
         when.SEVERAL_NODES,
+        when.CHECKPOINTS,
         least=1,
         most=MOST_RANKS,
     )
@@ -130,7 +132,10 @@ class Trainer:
     )
     max_skipped_steps: int = setting(5, "This many non-finite steps in a row end the run.", ALWAYS, least=1)
     max_restarts: int = setting(
-        0, "How often a failed one-node job restarts from its last checkpoint.", when.NO_RAY, least=0
+        0,
+        "How often a failed job restarts from its last checkpoint. With `min_nodes`, the default is 10.",
+        when.NO_RAY,
+        least=0,
     )
     shutdown_timeout: float = setting(
         600.0, "Seconds to finish the step and save after a signal.", ALWAYS, above=0, most=10**9
@@ -302,23 +307,27 @@ class Data:
         None, "Use only this many first rows of each split.", when.ROWS, CLAIMED, least=1
     )
     text_column: str = setting("text", "The column of texts.", when.ROWS, CLAIMED)
-    text_pair_column: str | None = setting(
-        None,
-        "The column of second texts, to classify pairs.",
-        when.task("classification", "regression", "multi_label"),
-        CLAIMED,
-    )
-    label_column: str = setting(
+    text_pair_column: str | None = setting(None, "The column of second texts, to classify pairs.", when.ROWS, CLAIMED)
+    label_column: str | tuple[str, ...] = setting(
         "label",
-        "The column of classes, tags or scores.",
-        when.task("classification", "token_classification", "regression", "multi_label"),
+        "The column of classes, tags or scores. Several, for `multi_label` and `regression`.",
+        when.ROWS,
         CLAIMED,
     )
-    label_names: tuple[str, ...] | None = setting(None, "Names for the classes numbered 0, 1 and so on.", _CLASSIFYING)
+    label_names: tuple[str, ...] | dict[str, str] | None = setting(
+        None, "Names for numbered classes: in order from 0, or by number.", when.ROWS, CLAIMED
+    )
+    label_delimiter: str | None = setting(
+        None,
+        "What separates the labels in a `multi_label` cell. Null: a comma, a semicolon or a bar.",
+        when.ROWS,
+        CLAIMED,
+    )
     class_weights: Literal["balanced"] | tuple[float, ...] | dict[str, float] | None = setting(
         None,
         "Each class's weight in the loss, in order or by name. `balanced`: inverse to its frequency.",
-        _CLASSIFYING,
+        when.ROWS,
+        CLAIMED,
         least=0,
     )
     column_names: tuple[str, ...] | None = setting(
@@ -609,3 +618,9 @@ class Config:
     notices: tuple[str, ...] = field(default=(), compare=False, metadata={"internal": True})  # said at start-up
     # Keys that need no further notice: the user did not write them, or has been told of them.
     accounted_for: frozenset[str] = field(default=frozenset(), compare=False, metadata={"internal": True})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Each process that is sent a config gets to know the user's family."""
+        vars(self).update(state)
+        if self.model.family:
+            register_family(self.model.family["_target_"])

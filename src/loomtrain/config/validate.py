@@ -22,6 +22,11 @@ _LARGEST_MODEL = dict.fromkeys(("num_hidden_layers", "num_attention_heads", "hea
 
 def problems_of(config: Config, ranks: int | None) -> Iterator[str]:
     """`ranks` is None while the number of devices is not known."""
+    try:
+        task_class(config)
+    except UserError as error:  # most checks below ask the task
+        yield str(error)
+        return
     yield from _schedule_problems(config)
     yield from _alignment_problems(config)
     try:
@@ -135,8 +140,8 @@ def _run_problems(config: Config) -> Iterator[str]:
         derive.max_seconds_of(config), derive.checkpoint_seconds_of(config)
     except UserError as error:
         yield str(error)
-    if trainer.min_nodes and trainer.num_nodes != "auto" and trainer.min_nodes > trainer.num_nodes:
-        yield f"trainer.min_nodes={trainer.min_nodes} is above trainer.num_nodes={trainer.num_nodes}. Lower it."
+    if extra := sorted((config.model.family or {}).keys() - {"_target_"}):
+        yield f"model.family.{extra[0]} is not a setting. A family has only _target_."
     if config.data.delimiter and len(config.data.delimiter.replace("\\t", "\t")) > 1:
         yield f"data.delimiter={config.data.delimiter} is not one character. Give one, or \\t for a tab."
     for name in ("exp_dir", "explicit_log_dir"):
