@@ -1,16 +1,62 @@
-"""Before the first step: make sure that a folder of checkpoints can be used, and that no other run uses it."""
+"""Before the first step: make sure that the run's folders can be used, and that no other job writes to them."""
 
 import json
+import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
+from loomtrain.collectives.group import Group
 from loomtrain.errors import UserError
+from loomtrain.utils import fencing
+from loomtrain.utils.files import digest
 from loomtrain.utils.storage import Folder
 
+JOB_VARIABLE = "LOOMTRAIN_JOB"  # names a job on Ray, through all of its restarts
 _OWNER = ".owner.json"
+
+
+@contextmanager
+def sole_writer(directory: Path, lock: Callable[[], AbstractContextManager[None]], group: Group) -> Iterator[None]:
+    """On every rank. The lock keeps other jobs out, and a fencing token the earlier attempts of this one."""
+    path, launchers = directory / ".attempt", group.gather_object(_launcher())
+
+    def take_over() -> str:
+        ours = set(filter(None, launchers))
+        with suppress(OSError):
+            if ours & set(path.read_text().split()):  # a first rank that was cut off may hold the lock for good
+                (directory / ".lock").unlink()
+        held.enter_context(lock())
+        path.write_text(token := " ".join([uuid4().hex, *ours]))
+        return token
+
+    with ExitStack() as held:
+        fencing.release()
+        fencing.hold(path, group.broadcast_object(take_over))
+        has_failed = False
+        try:
+            yield
+        except Exception as error:
+            has_failed = not isinstance(error, UserError)  # the token stays, since the failure is still to be recorded
+            raise
+        finally:
+            if group.rank == 0:
+                fencing.exit_if_replaced()
+                if not has_failed:
+                    path.unlink()
+            if not has_failed:
+                fencing.release()
+
+
+def _launcher() -> str | None:
+    """A name for what has started this rank, if that may restart the job with its first rank on another node."""
+    if "TORCHELASTIC_RESTART_COUNT" in os.environ:
+        return digest([socket.gethostname(), os.getppid(), os.environ.get("TORCHELASTIC_RUN_ID")])[:12]
+    return os.environ.get(JOB_VARIABLE)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 import time
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from loomtrain.cli.arguments import add_config, config_from, name_and_overrides
@@ -42,7 +43,7 @@ def problems(config: Config) -> list[str]:
     return [*problems_here(config), *data_problems(config)]
 
 
-def train(config: Config) -> dict[str, Any]:
+def train(config: Config, **options: Any) -> dict[str, Any]:
     console.quiet_libraries()
     with gc_paused():
         launch = launcher_for(config)
@@ -57,7 +58,7 @@ def train(config: Config) -> dict[str, Any]:
                 RunDirectory(config).record_failure(error, ranks_are_gone=not isinstance(launched, RankEnv))
 
     try:
-        return launch(fit, restarts=config.trainer.max_restarts, on_abort=record)
+        return launch(partial(fit, **options), restarts=config.trainer.max_restarts, on_abort=record)
     except Exception as error:
         record(error)
         raise
