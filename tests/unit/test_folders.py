@@ -22,7 +22,7 @@ def folder_of(*names, root="set"):
 
 
 def texts(location, split="train", held_out=None):
-    source = Source(location, split, held_out=held_out and Source(held_out, "validation"))
+    source = Source(location, split, held_out=(Source(held_out, "validation"),) if held_out else ())
     return [row.values["text"] for row in source.rows()]
 
 

@@ -102,7 +102,7 @@ def test_a_long_text_has_the_tokens_that_it_has_in_one_piece(zoo, like_llama, mo
     "text", ["a bc déf " * 120_000, "".join(random.Random(0).choices("你好世界", k=70_000))], ids=len
 )
 def test_a_tokenizer_is_trained_on_a_corpus_of_one_line(text):
-    [tokens] = train_tokenizer([text], text[:9], 300).encode([text[:900]])
+    [tokens] = train_tokenizer([([text], 1)], text[:9], 300).encode([text[:900]])
     assert len(tokens) < 600
 
 

@@ -20,12 +20,17 @@ def main(arguments: Namespace) -> int:
     out = require_new(arguments.out)
     config = config_from(arguments, lambda config: [*problems_of(config, None), *data_problems(config)])
     from loomtrain.data.save import save_dataset
-    from loomtrain.engine.datasets import new_task, source_of
+    from loomtrain.engine.datasets import new_task, sources_of
 
     task = new_task(config)
     if task.sequences_in_example > 1 or config.data.data_prefix or config.model_alignment_strategy.sft:
         raise UserError("Fine-tuning and Megatron data are not prepared: give them to `loomtrain train` as they are.")
-    rows = task.read(source_of(config, "train"))
+    if config.task not in ("causal_lm", "masked_lm", "classification"):
+        raise UserError("This task's data is not prepared: give it to `loomtrain train` as it is.")
+    source, *others = sources_of(config, "train")
+    if others:
+        raise UserError("data.train_dir lists several sources. Prepare each by itself, and list the results.")
+    rows = task.read(source)
     save_dataset(rows, out, task.architecture.labels if task.head is Head.CLASSIFICATION else (), task.tokenizer)
     for notice in task.notices + unused_data_keys(config, task.used_keys | {"data.val_fraction"}):
         console.say(notice)

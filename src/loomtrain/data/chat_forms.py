@@ -107,12 +107,14 @@ class Forms:
         return [self.encoder.from_texts([*segments, (fields.text(answer), True)])]
 
     def _conversation(self, fields: Fields, messages: list[Any], first: int, room: int) -> list[TokenizedChat]:
+        self.notes.prompted_as("messages")
         sequences = self.encoder.from_conversation(conversation_of(fields, messages, first), room)
         if len(sequences) > 1:
             self.notes.add(Note.SPLIT)
         return sequences
 
     def _conversational_pair(self, fields: Fields, prompt: str | None, sides: list[str]) -> list[TokenizedChat]:
+        self.notes.prompted_as("messages")
         asked = prompt_messages(fields, prompt) if prompt else []
         chosen, rejected = (answer_messages(fields, side) for side in sides)
         rounds = zip(chosen[:-1], rejected[:-1], strict=False)

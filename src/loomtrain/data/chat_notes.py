@@ -23,7 +23,7 @@ class Note(Enum):
 
 class Notes:
     def __init__(self, metadata: dict[str, Any]) -> None:
-        metadata.update(notes={}, control_tokens={}, used_keys=[], stops=[])
+        metadata.update(notes={}, control_tokens={}, used_keys=[], stops=[], prompt_forms={})
         self._metadata, self.where = metadata, ""
         self._in_row: set[Note] = set()
 
@@ -39,6 +39,11 @@ class Notes:
     def spelled(self, control_token: str) -> None:
         counts = self._metadata["control_tokens"]
         counts[control_token] = counts.get(control_token, 0) + 1
+
+    def prompted_as(self, form: str) -> None:
+        """For `ChatTask.prompt_form`."""
+        counts = self._metadata["prompt_forms"]
+        counts[form] = counts.get(form, 0) + 1
 
     def corrected(self, change: str) -> None:
         """For `Task.corrections`."""

@@ -105,6 +105,7 @@ def history(fields: Fields) -> list[list[str]]:
 def text_prompt(fields: Fields, column: str, eos: str, learns_history: bool) -> Segments:
     """All that precedes the answer. An instruction gets headings, and any other prompt is taken as written."""
     headed = column == fields.has("instruction", "question")
+    fields.notes.prompted_as("instruction" if headed else "text")
 
     def asked(question: str, context: str = "") -> str:
         given = f"### Context\n{context}\n\n" if context else ""

@@ -1,5 +1,6 @@
 """The sampler. Which examples a step trains on is a pure function of seed and step, so a resume needs one integer."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from loomtrain.utils.rng import derive_seed
@@ -42,6 +43,7 @@ class Sampler:
     seed: int | None  # None keeps the rows' own order
     start_step: int = 0  # where a resumed run took over, perhaps with another batch size
     start_consumed: int = 0
+    draw: Callable[[int], int] | None = None  # the row at each position of the run, where the rows have an order
 
     @property
     def steps_per_epoch(self) -> int:
@@ -64,9 +66,16 @@ class Sampler:
         first_end = self.start_step + -(-(self.size - position) // self.batch_size)
         return first_end + (epoch - first_epoch) * self.steps_per_epoch
 
+    def total_steps(self, max_steps: int | None, max_epochs: int | None) -> int:
+        """Until the first of the two limits. With neither, one epoch."""
+        epochs = max_epochs or (None if max_steps else 1)
+        return min(limit for limit in (max_steps, epochs and self.epoch_end(epochs - 1)) if limit is not None)
+
     def rows(self, step: int) -> list[int]:
         epoch, first = divmod(self.consumed(step), self.size)
         positions = range(first, min(first + self.batch_size, self.size))
+        if self.draw:
+            return [self.draw(epoch * self.size + position) for position in positions]
         if self.seed is None:
             return list(positions)
         shuffle = Shuffle(self.size, derive_seed(self.seed, "order", epoch))

@@ -95,7 +95,7 @@ class TokenBlocks:
 
 @dataclass(frozen=True)
 class Subset:
-    """Some positions of a shuffled order of the rows."""
+    """Some positions of a shuffled order of the rows. Past its end, the order repeats."""
 
     rows: Rows
     shuffle: Shuffle | range
@@ -105,4 +105,4 @@ class Subset:
         return len(self.positions)
 
     def __getitem__(self, index: int) -> Columns:
-        return self.rows[self.shuffle[self.positions[index]]]
+        return self.rows[self.shuffle[self.positions[index] % len(self.rows)]]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -162,14 +162,19 @@ def with_splittable_controls(tokenizer: Tokenizer) -> Tokenizer:
     return Tokenizer(cached("tokenizers", [tokenizer.folder.name, "splittable"], make))
 
 
-def train_tokenizer(texts: Iterable[str], cache_key: Any, size: int) -> Tokenizer:
-    """A SentencePiece model in Llama's style: BPE that falls back on bytes and keeps white space as it is."""
+def train_tokenizer(sources: list[tuple[Iterable[str], float]], cache_key: Any, size: int) -> Tokenizer:
+    """A SentencePiece model in Llama's style: BPE that falls back on bytes and keeps white space as it is.
+
+    Each source's texts come with their share of the sample.
+    """
 
     def train(folder: Path) -> None:
         import sentencepiece
 
-        sentences = (each for text in texts for line in text.splitlines() if line.strip() for each in _sentences(line))
-        sample = list(islice(sentences, _TRAINING_LINES))
+        sample: list[str] = []
+        for texts, share in sources:
+            filled = (line for text in texts for line in text.splitlines() if line.strip())
+            sample += islice(chain.from_iterable(map(_sentences, filled)), round(share * _TRAINING_LINES))
         if not sample:
             raise UserError("data.train_dir has no text to train a tokenizer on. Name a file that holds some.")
         try:

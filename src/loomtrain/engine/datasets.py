@@ -3,10 +3,18 @@
 from pathlib import Path
 
 from loomtrain.config import Config
-from loomtrain.config.derive import architecture_of, has_validation, tokenizer_source_of
-from loomtrain.config.registry import task_class
-from loomtrain.data.sampler import Shuffle
+from loomtrain.config.derive import (
+    architecture_of,
+    has_validation,
+    tokenizer_source_of,
+    train_sources_of,
+    validation_sources_of,
+)
+from loomtrain.config.registry import task_arguments, task_class
+from loomtrain.data.mixture import Concatenation, Mixture, Weighted, shares_table
+from loomtrain.data.sampler import Sampler, Shuffle
 from loomtrain.data.sources.csv import Dialect
+from loomtrain.data.sources.megatron import Blend
 from loomtrain.data.sources.source import Source
 from loomtrain.data.token_cache import Rows, Subset
 from loomtrain.data.tokenization import documents
@@ -20,6 +28,7 @@ from loomtrain.data.tokenizer import (
 )
 from loomtrain.errors import UserError
 from loomtrain.tasks.base import Task
+from loomtrain.utils.files import digest
 from loomtrain.utils.rng import derive_seed
 
 
@@ -27,28 +36,70 @@ def new_task(config: Config) -> Task:
     """With its tokenizer, which may decide the vocabulary's size. It has read no data yet."""
     tokenizer = tokenizer_of(config)
     architecture = architecture_of(config, tokenizer.metadata["size"] if tokenizer else None)
-    task = task_class(config)(config, architecture, tokenizer)
+    task = task_class(config)(config, architecture, tokenizer, **task_arguments(config))
     if tokenizer and not (tokenizer_source_of(config) or config.data.tokenizer.vocab_file):
         task.used_keys.add("data.tokenizer.vocab_size")
     return task
 
 
-def read_data(task: Task) -> tuple[Rows | None, Rows | None]:
-    """The training and the validation rows."""
+def read_data(task: Task) -> tuple[Rows | None, Rows | None, dict[str, Rows]]:
+    """The training rows; all validation rows; and the named validation sets, which those hold end to end."""
     config, data = task.config, task.config.data
-    train = task.read(source_of(config, "train")) if data.train_dir or data.data_prefix else None
-    if data.val_dir or data.data_prefix:
-        return train, task.read(source_of(config, "validation")) if has_validation(config) else None
-    task.used_keys.add("data.val_fraction")
-    return _hold_out(train, config) if data.val_fraction and train else (train, None)
+    sources, held = sources_of(config, "train"), []
+    parts = task.read_together(sources) if sources else []
+    if not (data.val_dir or data.data_prefix):
+        task.used_keys.add("data.val_fraction")
+        if data.val_fraction:  # from each source before it is mixed, so that no repeat of a held-out example is drawn
+            splits = [_hold_out(rows, source, config) for rows, source in zip(parts, sources, strict=True)]
+            parts, held = [kept for kept, _ in splits], [out for _, out in splits]
+    elif has_validation(config):
+        held = task.read_together(sources_of(config, "validation"))
+    train = _mixed(task, sources, parts) if parts[1:] else next(iter(parts), None)
+    if isinstance(train, Mixture | Blend):
+        sampler, trainer = sampler_of(config, train), config.trainer
+        drawn = sampler.consumed(sampler.total_steps(trainer.max_steps, trainer.max_epochs))
+        task.notices.append(shares_table(train.sources, drawn))
+    named = {name: rows for name, rows in zip(validation_sources_of(config), held, strict=False) if name}
+    return train, Concatenation(held) if held[1:] else next(iter(held), None), named
+
+
+def _mixed(task: Task, sources: list[Source], parts: list[Rows]) -> Mixture:
+    config = task.config
+    assert isinstance(config.data.train_dir, tuple)
+    weighted = [
+        Weighted(source.location, rows, entry.weight, task.token_counts.get(source.name))
+        for source, rows, entry in zip(sources, parts, config.data.train_dir, strict=True)
+    ]
+    mixture = Mixture(weighted, config.seed if config.data.shuffle else None)
+    if mixture.epoch_size >= 2**63:
+        raise UserError("A weight in data.train_dir is too small for its source ever to be read. Remove that source.")
+    task.digests["train_weights"] = digest(mixture.edges)
+    return mixture
+
+
+def sampler_of(config: Config, rows: Rows | None) -> Sampler:
+    batch_size = config.data.global_batch_size
+    if isinstance(rows, Mixture):
+        return Sampler(rows.epoch_size, batch_size, None, draw=rows.draw)
+    return Sampler(len(rows or [0]), batch_size, config.seed if config.data.shuffle else None)
+
+
+def sources_of(config: Config, split: str) -> list[Source]:
+    data = config.data
+    if data.data_prefix:
+        return [Source("", split)]  # the task finds those files itself
+    training = split == "train"
+    locations = [path for path, _ in train_sources_of(config)] if training else validation_sources_of(config).values()
+    held_out = tuple(sources_of(config, "validation")) if training else ()
+    dialect = Dialect(data.column_names, data.delimiter, data.quoting)
+    return [
+        Source(location, split, data.dev_choose_samples, dialect, held_out, number)
+        for number, location in enumerate(locations)
+    ]
 
 
 def source_of(config: Config, split: str) -> Source:
-    data = config.data
-    location = data.train_dir if split == "train" else data.val_dir
-    dialect = Dialect(data.column_names, data.delimiter, data.quoting)
-    held_out = source_of(config, "validation") if split == "train" and data.val_dir else None
-    return Source(location or "", split, data.dev_choose_samples, dialect, held_out)
+    return sources_of(config, split)[0]
 
 
 def tokenizer_of(config: Config) -> Tokenizer | None:
@@ -66,17 +117,24 @@ def _plain_tokenizer(config: Config) -> Tokenizer | None:
         return tokenizer
     if settings.type:
         raise UserError(f"data.tokenizer.type={settings.type} holds no tokenizer. Name a model that has one.")
-    source, column = source_of(config, "train"), config.data.text_column
-    if name or not settings.vocab_size or not source.location or source.first().column("input_ids"):
+    if name or not settings.vocab_size or config.data.data_prefix:
         return None
-    texts = (text for text, _ in documents(source.rows(), column))
-    return train_tokenizer(texts, [source.cache_key(), column], settings.vocab_size)
+    sources, column = sources_of(config, "train"), config.data.text_column
+    if not sources or any(source.first().column("input_ids") for source in sources):
+        return None
+    texts = [(text for text, _ in documents(source.rows(), column)) for source in sources]
+    shares = [share for _, share in train_sources_of(config)]
+    cache_key = [[source.cache_key() for source in sources], shares, column]
+    return train_tokenizer(list(zip(texts, shares, strict=True)), cache_key, settings.vocab_size)
 
 
-def _hold_out(rows: Rows, config: Config) -> tuple[Rows, Rows]:
+def _hold_out(rows: Rows, source: Source, config: Config) -> tuple[Rows, Rows]:
     held = max(1, round(len(rows) * config.data.val_fraction))
     if held >= len(rows):
-        raise UserError(f"data.val_fraction={config.data.val_fraction} holds out all {len(rows)} examples. Lower it.")
+        raise UserError(
+            f"data.val_fraction={config.data.val_fraction} holds out all {len(rows)} examples of {source.location}. "
+            "Lower it, or give more data."
+        )
     # Rows that are trained on in their own order keep it, and the last ones are held out.
     shuffle = Shuffle(len(rows), derive_seed(config.seed, "held out")) if config.data.shuffle else range(len(rows))
     return Subset(rows, shuffle, range(len(rows) - held)), Subset(rows, shuffle, range(len(rows) - held, len(rows)))

@@ -15,7 +15,7 @@ from loomtrain.checkpoint.hf.load import Pretrained, has_own_head, match_pretrai
 from loomtrain.checkpoint.hf.write import json_bytes
 from loomtrain.checkpoint.nxdt.resume import Position, converted, is_nxdt, position_of
 from loomtrain.config import Config
-from loomtrain.config.derive import architecture_of, is_hugging_face
+from loomtrain.config.derive import is_hugging_face
 from loomtrain.config.validate import unused_data_keys
 from loomtrain.data import Rows
 from loomtrain.engine.datasets import new_task, read_data
@@ -35,6 +35,7 @@ class Inputs:
     pretrained: Pretrained | None
     position: Position | None = None  # set where the checkpoint to start from is NxDT's, and so is in `pretrained`
     generation: dict[str, Any] = field(default_factory=dict)  # the settings of a model that generates
+    named_validation: dict[str, Rows] = field(default_factory=dict)  # `validation` is these end to end
 
     def model_files(self) -> dict[str, bytes]:
         """What `model/` holds besides the weights and config.json, by relative path. Checkpoints carry these."""
@@ -45,17 +46,16 @@ class Inputs:
 
 def gather_inputs(config: Config) -> Inputs:
     data, task = config.data, new_task(config)
-    task.notices += architecture_of(config, task.architecture.vocab_size).notices
+    configured = task.architecture  # before the data and the weights have their say
+    task.notices += configured.notices
     base = config.model.pretrained if is_hugging_face(config.model.pretrained) else None
     inherited = None
     if task.architecture.causal and task.head is Head.LM:
         architecture = task.architecture if base else with_tokens_of(task.tokenizer, task.architecture)
         inherited = base_settings(base, architecture)
         task.architecture = with_stops_of(inherited, architecture)
-    train, validation = read_data(task)
+    train, validation, named_validation = read_data(task)
     task.notices += unused_data_keys(config, task.used_keys)
-    if lora := lora_of(task):
-        models.create(task.architecture, task.head, lora)  # refuses targets that it lacks
 
     source, named, position, pretrained = config.model.pretrained, config.exp_manager.resume_from_checkpoint, None, None
     if named and is_nxdt(named):
@@ -63,11 +63,13 @@ def gather_inputs(config: Config) -> Inputs:
         position = Position(0, 0) if config.model.weight_init_only else position_of(named, data.global_batch_size)
     if source:
         if is_nxdt(source):
-            source, notices = converted(source, architecture_of(config, task.architecture.vocab_size))
+            source, notices = converted(source, configured)
             task.notices += notices
         pretrained = _pretrained(source, task)
+    if lora := lora_of(task):
+        _check_lora(task, lora, pretrained)
     generation = {} if inherited is None else generation_config(inherited, task.architecture, task.tokenizer)
-    return Inputs(task, train, validation, pretrained, position, generation)
+    return Inputs(task, train, validation, pretrained, position, generation, named_validation)
 
 
 def _pretrained(source: str, task: Task) -> Pretrained:
@@ -79,15 +81,18 @@ def _pretrained(source: str, task: Task) -> Pretrained:
         )
     pretrained = match_pretrained(source, models.create(task.architecture, task.head), task.keeps_head)
     task.notices += filter(None, [pretrained.notice])
-    if lora := lora_of(task):
-        parameters = models.create(task.architecture, task.head, lora).named_parameters()
-        frozen = [name for name, each in parameters if not each.requires_grad and each.ndim > 1]
-        if random := [task.architecture.hugging_face_names(name)[0] for name in frozen if name not in pretrained.found]:
-            task.notices.append(
-                f"Warning: LoRA does not train {short_list(random)}, which stays random. Start from a model that has "
-                "this head, or set model_alignment_strategy.peft=null."
-            )
     return pretrained
+
+
+def _check_lora(task: Task, lora: Lora, pretrained: Pretrained | None) -> None:
+    model = models.create(task.architecture, task.head, lora)  # refuses targets that it lacks
+    frozen = [name for name, each in model.named_parameters() if not each.requires_grad and each.ndim > 1]
+    if random := [name for name in frozen if pretrained and name not in pretrained.found]:
+        names = short_list(task.architecture.hugging_face_names(name)[0] for name in random)
+        task.notices.append(
+            f"Warning: LoRA does not train {names}, which stays random. Start from a model that has this head, or "
+            "set model_alignment_strategy.peft=null."
+        )
 
 
 def lora_of(task: Task) -> Lora | None:

@@ -1,4 +1,4 @@
-"""The learning rate as a function of the updates already done. Names and formulas are NxDT's."""
+"""The learning rate as a function of the updates already done. All schedules but WarmupStableDecay are NxDT's."""
 
 import math
 
@@ -19,6 +19,11 @@ def learning_rate(optim: Optim, done: int, total: int, width: int) -> float:
         step = max(1, done)
         rate = peak * (sched.d_model or width) ** -0.5 * min(step**-0.5, step * warmup**-1.5 if warmup else math.inf)
         return max(rate, floor) if step > warmup else rate
+    if sched.name == "WarmupStableDecay":
+        decay = total // 10 if sched.decay_steps is None else sched.decay_steps
+        after = max(0, total - 1 - done)  # the steps that follow this one
+        cooled = floor + (peak - floor) * after / decay if after < decay else peak
+        return min(cooled, peak * min(1, (done + 1) / (warmup + 1)))
     if warmup and done <= warmup:
         return peak * (done / warmup if hold else (done + 1) / (warmup + 1))
     if sched.name == "CosineAnnealing":

@@ -16,12 +16,13 @@ from loomtrain.data.tokenization import encoded
 from loomtrain.errors import UserError
 from loomtrain.tasks.base import Task
 
-_FORMAT = 3  # raise it when the same rows would be encoded differently
+_FORMAT = 4  # raise it when the same rows would be encoded differently
 
 
 class ChatTask(Task):
     causal = True
     pipeline = "text-generation"
+    prompt_form = "text"  # of most rows of the first training source: also "instruction" or "messages"
 
     @abstractmethod
     def encode(self, rows: Iterator[Row], forms: Forms, metadata: dict[str, Any]) -> Iterator[Columns]:
@@ -55,6 +56,8 @@ class ChatTask(Task):
         self.used_keys.update(metadata["used_keys"])
         if source.split == "train":
             self._stop_at(metadata["stops"])
+        if source.name == "train" and (forms := metadata["prompt_forms"]):
+            self.prompt_form = max(forms, key=forms.get)
         return cache
 
     def _stop_at(self, learned: list[int]) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from loomtrain.config.derive import blend_of, splits_of
 from loomtrain.data import IGNORE, Columns, Rows, Sequence, Source
+from loomtrain.data.mixture import Weighted
 from loomtrain.data.sources.megatron import Blend, Windows, document_span, sample_digest
 from loomtrain.errors import UserError
 from loomtrain.tasks.lm_base import TokenLoss
@@ -30,11 +31,11 @@ class MegatronLM(TokenLoss):
         self.stop_where_documents_end()
         shares = (0, train) if source.split == "train" else (train, train + validation)
         length, blend = self.seq_length + (not data.no_seqlen_plus_one_input_tokens), blend_of(self.config)
-        parts: list[Rows] = []
-        for prefix, _ in blend:
-            span = document_span(prefix, *shares)
-            parts.append(Windows(*span, length, self.seq_length, self.architecture.vocab_size))
-            if not len(parts[-1]):
+        parts = []
+        for prefix, weight in blend:
+            windows = Windows(*document_span(prefix, *shares), length, self.seq_length, self.architecture.vocab_size)
+            parts.append(Weighted(prefix, windows, weight, len(windows.tokens)))
+            if not len(windows):
                 raise UserError(
                     f"The {source.split} split of {prefix} has fewer than {length} tokens. "
                     "Lower data.seq_length, or change data.splits_string."
@@ -42,11 +43,11 @@ class MegatronLM(TokenLoss):
         self.digests[source.split] = digest([[file_digest(Path(f"{prefix}.idx")), weight] for prefix, weight in blend])
         self.digests[f"{source.split}_tokens"] = digest([sample_digest(prefix) for prefix, _ in blend])
         if len(parts) == 1:
-            return parts[0]
+            return parts[0].rows
         if source.split == "validation":
-            return Blend(parts, [len(part) for part in parts])  # each window once
+            return Blend(parts, [len(part.rows) for part in parts])  # each window once
         # An epoch is long enough for every part to be read through.
-        size = max(len(part) / weight for part, (_, weight) in zip(parts, blend, strict=True))
+        size = max(len(part.rows) / part.weight for part in parts)
         return Blend(parts, [math.ceil(size * weight - 1e-6) for _, weight in blend])
 
     @property

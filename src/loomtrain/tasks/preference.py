@@ -64,7 +64,8 @@ class Preference(ChatTask):
         return [each[np.delete(np.arange(len(each.tokens)), dropped)[: self.seq_length]] for each in pair]
 
     def loss(self, outputs: Logits, batch: MicroBatch) -> Loss:
-        zeros = torch.zeros(batch.static.rows if batch.static else len(batch.numbers), device=batch.labels.device)
+        answers = batch.static.rows if batch.static else max(len(batch.numbers), 2)  # a micro-batch may be all padding
+        zeros = torch.zeros(answers, device=batch.labels.device)
 
         def by_answer(values: Tensor) -> Tensor:
             return zeros.index_add(0, batch.sequence_ids, values).view(-1, 2)
@@ -95,8 +96,8 @@ class Dpo(Preference):
     measuring = False
 
     def sequences(self, row: Columns, key: tuple[int | str, ...]) -> list[Sequence]:
-        # Validation's pairs count back from the table's end.
-        first = 2 * (-1 - int(key[-1]) if key[0] == "validation" else int(key[-1]))
+        index = int(row["index"][0] if "index" in row else key[-1])  # a mixture's key differs from pass to pass
+        first = 2 * (-1 - index if key[0] == "validation" else index)  # validation counts back from the table's end
         return [replace(each, number=first + side) for side, each in enumerate(super().sequences(row, key))]
 
     def preference_loss(self, scores: Tensor, counts: Tensor, batch: MicroBatch) -> tuple[Tensor, Tensor]:

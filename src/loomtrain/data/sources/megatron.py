@@ -1,18 +1,17 @@
 """Megatron's `.bin` and `.idx` pairs, read in place, and weighted blends of them."""
 
 import struct
-from bisect import bisect_right
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
 
+from loomtrain.data.mixture import Concatenation, Weighted
 from loomtrain.data.sampler import Shuffle
-from loomtrain.data.token_cache import Columns, Rows
+from loomtrain.data.token_cache import Columns, Rows, Subset
 from loomtrain.errors import UserError
 from loomtrain.utils.rng import derive_seed
 
@@ -81,16 +80,17 @@ def sample_digest(prefix: str) -> str:
 
 
 class Blend:
-    """Given numbers of examples from each part, evenly mixed. A part with fewer repeats."""
+    """Given numbers of examples from each source, in the order that runs on Megatron data have stored."""
 
-    def __init__(self, parts: list[Rows], counts: list[int]) -> None:
-        self.parts, self.ends = parts, list(accumulate(counts))
+    def __init__(self, sources: list[Weighted], counts: list[int]) -> None:
+        repeated: list[Rows] = [
+            Subset(source.rows, Shuffle(len(source.rows), derive_seed("part", number)), range(count))
+            for number, (source, count) in enumerate(zip(sources, counts, strict=True))
+        ]
+        self.sources, self.rows = sources, Concatenation(repeated)
 
     def __len__(self) -> int:
-        return self.ends[-1]
+        return len(self.rows)
 
     def __getitem__(self, index: int) -> Columns:
-        position = Shuffle(len(self), derive_seed("blend"))[index]
-        number = bisect_right(self.ends, position)
-        part, within = self.parts[number], position - (self.ends[number - 1] if number else 0)
-        return part[Shuffle(len(part), derive_seed("part", number))[within % len(part)]]
+        return self.rows[Shuffle(len(self), derive_seed("blend"))[index]]

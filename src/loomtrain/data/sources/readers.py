@@ -223,5 +223,12 @@ def _arrow_file(path: Path, form: str) -> Iterator[Any]:
 
 def _class_names(schema: Any) -> dict[str, list[str]]:
     """`datasets` keeps a ClassLabel's names in the file's metadata."""
-    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-    return {column: each["names"] for column, each in features.items() if "names" in each and "_type" in each}
+    return class_names(
+        json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    )
+
+
+def class_names(features: dict[str, Any]) -> dict[str, list[str]]:
+    """Of the columns that hold a ClassLabel, or a list of them."""
+    kinds = {name: kind[0] if isinstance(kind, list) else kind.get("feature", kind) for name, kind in features.items()}
+    return {name: kind["names"] for name, kind in kinds.items() if "names" in kind and "_type" in kind}

@@ -16,7 +16,10 @@ from loomtrain.data.sources.readers import Row, suffix_of
 from loomtrain.errors import UserError, short_list
 from loomtrain.utils.files import cached, file_digest
 
-_TEXT_SUFFIXES = (".txt", ".text", ".raw", ".md", ".rst", ".tokens")
+_TEXT_SUFFIXES = (
+    *(".txt", ".text", ".raw", ".md", ".rst", ".tokens"),
+    *(".conll", ".conllu", ".iob", ".iob2", ".bio", ".bmes", ".testa", ".testb", ".dev"),
+)
 _SILENT_SUFFIXES = ("", ".train", ".valid", ".test")  # which, like a number, say nothing of the format
 _READERS = dict.fromkeys((".json", ".jsonl", ".ndjson"), readers.read_json) | {
     ".parquet": readers.read_parquet,
@@ -30,7 +33,13 @@ class Source:
     split: str = "train"  # which to take from a folder that has several
     limit: int | None = None
     dialect: Dialect = Dialect()
-    held_out: "Source | None" = None  # whose files are not read
+    held_out: tuple["Source", ...] = ()  # whose files are not read
+    number: int = 0  # among the sources of its split
+
+    @property
+    def name(self) -> str:
+        """What its digests are stored under."""
+        return f"{self.split}{self.number or ''}"
 
     def rows(self) -> Iterator[Row]:
         return islice(self._rows(), self.limit)
@@ -69,7 +78,7 @@ class Source:
         elif self._saved and self._saved != Path(self.location):
             notices.append(f"Of the splits in {self.location}, {self._saved.name} is read as the {self.split} data.")
         if any(map(self._is_held_out, read)):
-            notices.append("All of the training data is validation data too, so validation cannot show overfitting.")
+            notices.append(f"{self.location} is validation data too, so validation cannot show overfitting.")
         return notices
 
     def corrections(self) -> list[str]:
@@ -136,11 +145,13 @@ class Source:
 
     @cached_property
     def _held_out_files(self) -> set[tuple[int, int]]:
-        other = self.held_out
         # A Hub's files are not ours to train on, and validation data that is never scored need not exist.
-        if other is None or not (Path(other.location).exists() or glob.glob(other.location, recursive=True)):  # noqa: PTH207
-            return set()
-        return set(map(_identity, other.files))
+        return {
+            _identity(file)
+            for other in self.held_out
+            if Path(other.location).exists() or glob.glob(other.location, recursive=True)  # noqa: PTH207
+            for file in other.files
+        }
 
     def _is_held_out(self, file: Path) -> bool:
         return bool(self._held_out_files) and file.exists() and _identity(file) in self._held_out_files
@@ -154,7 +165,7 @@ class Source:
             for file in self.files:
                 yield from self._reader(file)(file)
             return
-        names = {column: kind.names for column, kind in self.dataset.features.items() if hasattr(kind, "names")}
+        names = readers.class_names(self.dataset.features.to_dict())
         tables = self.dataset.with_format("arrow").iter(readers.ROWS_AT_ONCE)
         yield from readers.read_tables(self.location, tables, names)
 
