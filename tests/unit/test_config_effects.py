@@ -68,11 +68,10 @@ def keys_read_by_a_run(path, overrides):
             read.add((type(section), name))
         return object.__getattribute__(section, name)
 
-    for kind in vars(schema).values():
-        if is_dataclass(kind) and kind.__module__ == schema.__name__:
-            kind.__getattribute__ = record
-    loomtrain.train(config)
     sections = {key: value_of(config, key.rpartition(".")[0]) if "." in key else config for key in MEMBERS}
+    for kind in filter(is_dataclass, set(map(type, sections.values()))):
+        kind.__getattribute__ = record
+    loomtrain.train(config)
     return {key for key, section in sections.items() if (type(section), key.rpartition(".")[2]) in read}
 
 

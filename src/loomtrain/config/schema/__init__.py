@@ -1,0 +1,91 @@
+"""Every setting: its type, default, range, meaning and conditions. docs/config-reference.md is generated from it."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from loomtrain.config import conditions as when
+from loomtrain.config.conditions import ALWAYS
+from loomtrain.config.registry import TASKS
+from loomtrain.config.schema.alignment import Alignment, Peft
+from loomtrain.config.schema.data import Data, WeightedSource
+from loomtrain.config.schema.declare import section, setting
+from loomtrain.config.schema.model import (
+    CAPTURABLE_OPTIMIZERS,
+    SIZE_KEYS,
+    Model,
+    Optim,
+    Optimizer,
+    Recomputed,
+    Sched,
+    Schedule,
+)
+from loomtrain.config.schema.run import NO_OWN_DIR, Checkpointing, Compile, ExpManager, Launcher, Precision, Trainer
+from loomtrain.config.schema.strategy import MOST_RANKS, AutoKey, DistributedStrategy
+from loomtrain.config.targets import register_family
+
+__all__ = [
+    "CAPTURABLE_OPTIMIZERS",
+    "MOST_RANKS",
+    "SIZE_KEYS",
+    "AutoKey",
+    "Checkpointing",
+    "Compile",
+    "Config",
+    "Model",
+    "Optim",
+    "Optimizer",
+    "Peft",
+    "Recomputed",
+    "Sched",
+    "Schedule",
+    "Trainer",
+    "WeightedSource",
+]
+
+TaskName: Any = Literal[*TASKS]
+
+
+@dataclass(frozen=True)
+class Config:
+    name: str = setting(
+        "run",
+        "Names the run's folder. Default: the config file's name.",
+        NO_OWN_DIR,
+        when.unless("exp_manager.name"),
+        free=True,
+    )
+    task: TaskName | dict[str, Any] = setting(
+        "causal_lm",
+        "The training objective, or your own `Task` as `{_target_: file.py:Name}` with its arguments.",
+        ALWAYS,
+        target=True,
+    )
+    seed: int = setting(1234, "Seeds initialization, data order, masking and dropout.", ALWAYS, least=0)
+    compiler_cache_url: str | None = setting(
+        None,
+        "A folder or `s3://` URL for compiled graphs. Null: in the user's cache.",
+        when.COMPILING,
+        path=True,
+        free=True,
+    )
+    neuron: dict[str, Any] | None = setting(
+        None, "NxDT's keys for the Neuron runtime, collected.", when.device("neuron", "xla"), free=True
+    )
+    trainer: Trainer = section(Trainer, free=True)
+    exp_manager: ExpManager = section(ExpManager, free=True)
+    distributed_strategy: DistributedStrategy = section(DistributedStrategy, free=True)
+    data: Data = section(Data)
+    model: Model = section(Model)
+    model_alignment_strategy: Alignment = section(Alignment)
+    precision: Precision = section(Precision, free=True)
+    compile: Compile = section(Compile, free=True)
+    launcher: Launcher = section(Launcher, free=True)
+    notices: tuple[str, ...] = field(default=(), compare=False, metadata={"internal": True})  # said at start-up
+    # Keys that need no further notice: the user did not write them, or has been told of them.
+    accounted_for: frozenset[str] = field(default=frozenset(), compare=False, metadata={"internal": True})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Each process that is sent a config gets to know the user's family."""
+        vars(self).update(state)
+        if self.model.family:
+            register_family(self.model.family["_target_"])
