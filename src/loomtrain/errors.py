@@ -16,6 +16,10 @@ class RunError(Exception):
     """A run that failed for a reason outside its config: a full disk, a dead rank, a diverged loss."""
 
 
+class PermanentError(RunError):
+    """A failure that a restart would only repeat, such as a diverged loss."""
+
+
 class Interrupted(Exception):
     """A signal came before training began."""
 

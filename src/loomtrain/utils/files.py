@@ -19,7 +19,7 @@ import xxhash
 from filelock import FileLock
 
 from loomtrain.errors import UserError
-from loomtrain.utils import console
+from loomtrain.utils import console, fencing
 
 _BLOCK = 1 << 23
 
@@ -75,6 +75,7 @@ def direct_writer(descriptor: int) -> Iterator[Callable[[Any], None]]:
 
 
 def atomic_write(path: Path, text: str) -> None:
+    fencing.exit_if_replaced()
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     draft.write_text(text, encoding="utf-8")
     sync(draft)
@@ -84,11 +85,13 @@ def atomic_write(path: Path, text: str) -> None:
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
     """Yield a draft folder, which takes the place of `path` only once it is complete."""
+    fencing.exit_if_replaced()
     draft = path.with_name(f".{path.name}.partial")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
     try:
         yield draft
+        fencing.exit_if_replaced()
         for file in draft.rglob("*"):
             sync(file)
         shutil.rmtree(path, ignore_errors=True)

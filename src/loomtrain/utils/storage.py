@@ -12,6 +12,7 @@ import fsspec
 import xxhash
 
 from loomtrain.errors import UserError
+from loomtrain.utils import fencing
 from loomtrain.utils.files import direct_writer, sync
 
 T = TypeVar("T")
@@ -91,6 +92,7 @@ class Folder:
         """`chunks` gives the bytes, again for each try."""
 
         def write(system: Any, path: str) -> Checksum:
+            fencing.exit_if_replaced()
             if self.is_local:
                 Path(self.url).mkdir(parents=True, exist_ok=True)
             with system.open(path, "wb") as file:
@@ -109,6 +111,7 @@ class Folder:
         return self._try(name, read)
 
     def remove(self, name: str = "") -> None:
+        fencing.exit_if_replaced()
         try:
             self._try(name, lambda system, path: system.rm(path, recursive=True))
         except FileNotFoundError:
@@ -116,6 +119,7 @@ class Folder:
 
     def move(self, target: "Folder") -> None:
         """On a disk this is atomic and lasts; an object store copies."""
+        fencing.exit_if_replaced()
         if self.is_local:
             sync(Path(self.url))
             Path(self.url).rename(target.url)

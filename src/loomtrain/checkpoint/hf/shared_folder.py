@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from loomtrain.collectives.group import Group
+from loomtrain.utils import fencing
 from loomtrain.utils.files import atomic_folder
 
 Write = Callable[[Path], object]  # puts some files into a folder
@@ -28,5 +29,10 @@ def write_together(out: Path, prepare: Callable[[], Sequence[Write]], group: Gro
         seen = group.gather_object(group.all_succeed(mark.exists))
         writers = group.broadcast_object(lambda: [rank for rank, sees in enumerate(seen) if sees][: len(writes)])
         share = writes[writers.index(group.rank) :: len(writers)] if group.rank in writers else []
-        group.all_succeed(lambda: [write(mark.parent) for write in share])
+        group.all_succeed(lambda: [_fenced(write, mark.parent) for write in share])
         group.all_succeed(stack.close)
+
+
+def _fenced(write: Write, folder: Path) -> None:
+    fencing.exit_if_replaced()
+    write(folder)
