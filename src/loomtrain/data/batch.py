@@ -23,6 +23,7 @@ class Sequence:
     types: np.ndarray | None = None
     positions: np.ndarray | None = None  # where they do not simply count up
     number: int = 0  # lets a task identify it in the loss
+    targets: np.ndarray | None = None  # real numbers: a row for each position that has a label
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class BatchShape:
     fixed: bool  # always `max_tokens`, rather than as many as there are
     sparse_labels: bool  # few positions have a label, so the model's end runs on those alone
     static: StaticShape | None = None  # in portable mode
+    target_size: int = 0  # the length of a row of `Sequence.targets`
 
     def padded(self, count: int) -> int:
         # torch compiles a graph of its own for a length of 1.
@@ -64,6 +66,7 @@ class MicroBatch:
     sequence_ids: torch.Tensor  # and which sequence each lies in; padding counts to the first
     numbers: list[int]  # of the sequences, without the padding
     static: StaticShape | None
+    targets: torch.Tensor | None = None  # a row for each label, in fp32; zeros where it is IGNORE
 
 
 def collate(sequences: list[Sequence], shape: BatchShape, device: torch.device) -> MicroBatch:
@@ -95,7 +98,15 @@ def collate(sequences: list[Sequence], shape: BatchShape, device: torch.device) 
         sequence_ids=to_device(sequence_ids, device),
         numbers=[sequence.number for sequence in sequences],
         static=shape.static,
+        targets=to_device(_targets(sequences, labels, shape.target_size), device) if shape.target_size else None,
     )
+
+
+def _targets(sequences: list[Sequence], labels: np.ndarray, size: int) -> np.ndarray:
+    targets = np.zeros((len(labels), size), np.float32)
+    if given := [each.targets for each in sequences if each.targets is not None]:
+        targets[labels != IGNORE] = np.concatenate(given)
+    return targets
 
 
 def _padding(count: int, longest: int) -> list[tuple[int, Sequence]]:
