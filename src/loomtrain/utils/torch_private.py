@@ -20,8 +20,16 @@ _reduce_scatter = (
 )
 
 
+def cpu_has_avx512_bf16() -> bool:
+    return bool(torch.cpu._is_avx512_bf16_supported())
+
+
+def cpu_has_amx() -> bool:
+    return bool(torch.cpu._is_amx_tile_supported())
+
+
 def cpu_computes_bf16() -> bool:
-    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+    return cpu_has_avx512_bf16() or cpu_has_amx()
 
 
 def grouped_mm(a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
@@ -30,6 +38,11 @@ def grouped_mm(a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor) -> torch.Te
 
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+def rendezvous_ranks(handler: Any) -> list[int]:
+    """Of the nodes that are still in the round, when an elastic rendezvous handler last looked."""
+    return list(handler._state_holder.state.participants.values())
 
 
 def mark_length_dynamic(tensor: torch.Tensor, typical: int) -> None:
