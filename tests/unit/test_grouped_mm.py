@@ -51,6 +51,15 @@ def test_one_graph_serves_any_rows_and_counts(dtype, frozen):
     assert torch_private.graphs_traced() == before + 1
 
 
+def test_a_transposed_weights_gradient_lies_as_the_weight_does():
+    x, weight, counts = torch.randn(30, 16), torch.randn(4, 16, 24).mT.requires_grad_(), torch.tensor(COUNTS[0])
+    found, expected = (
+        torch.autograd.grad(each(x, weight, counts).square().sum(), weight)[0]
+        for each in (Kernels().grouped_mm, row_by_row)
+    )
+    assert found.stride() == weight.stride() and torch.allclose(found, expected, atol=1e-3)
+
+
 def test_cudas_path_sets_what_torchs_kernel_leaves_unset(monkeypatch):
     def careless(a, b, ends):
         out = real(a, b, ends)

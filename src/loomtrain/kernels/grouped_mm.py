@@ -64,7 +64,10 @@ def _setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None
 def _backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
     x, weight, counts = ctx.saved_tensors
     d_x = _product(d_out, weight.mT, counts) if ctx.needs_input_grad[0] else None
-    return d_x, None if x is None else _weight_gradient(d_out, x, counts), None
+    if x is None:
+        return d_x, None, None
+    turned = weight.stride(2) != 1  # its gradient then lies the same way round, or it would be copied
+    return d_x, _weight_gradient(x, d_out, counts).mT if turned else _weight_gradient(d_out, x, counts), None
 
 
 _product = torch.library.custom_op("loomtrain::grouped_mm", product, mutates_args=())
