@@ -9,7 +9,7 @@ from loomtrain.compilation.blocks import Compiler, cache_for, wrap_block_halves
 from loomtrain.config import Config
 from loomtrain.config.derive import micro_batch_size_of, stages_of
 from loomtrain.data.batch import BatchShape, StaticShape
-from loomtrain.data.sampler import Sampler
+from loomtrain.engine.datasets import sampler_of
 from loomtrain.engine.inputs import Inputs, lora_of
 from loomtrain.engine.run import Run
 from loomtrain.engine.step import TrainStep
@@ -56,13 +56,12 @@ def build(config: Config, inputs: Inputs, mesh: Mesh) -> Run:
 
     clip = config.trainer.gradient_clip_val
     step = TrainStep(model, task, mesh, stages, buckets, optimizer, dtype, config.seed, clip)
-    seed = config.seed if config.data.shuffle else None
-    sampler = Sampler(len(inputs.train or [0]), config.data.global_batch_size, seed)
-    return Run(config, inputs, mesh, step, shape, size, sampler, parameters)
+    return Run(config, inputs, mesh, step, shape, size, sampler_of(config, inputs.train), parameters)
 
 
 def _batch_shape(task: Task, sequences: int, multiple: int, is_static: bool) -> BatchShape:
-    shape = BatchShape(task.seq_length, sequences * task.seq_length, multiple, task.full_length, task.sparse_labels)
+    sizes = task.seq_length, sequences * task.seq_length, multiple
+    shape = BatchShape(*sizes, task.full_length, task.sparse_labels, target_size=task.target_size)
     if not is_static:
         return shape
     length, targets = shape.padded(task.seq_length), shape.padded(task.most_targets(sequences))

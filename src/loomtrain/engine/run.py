@@ -45,10 +45,7 @@ class Run:
 
     @property
     def total_steps(self) -> int:
-        trainer = self.config.trainer
-        epochs = trainer.max_epochs or (None if trainer.max_steps else 1)
-        limits = trainer.max_steps, epochs and self.sampler.epoch_end(epochs - 1)
-        return min(limit for limit in limits if limit is not None)
+        return self.sampler.total_steps(self.config.trainer.max_steps, self.config.trainer.max_epochs)
 
     @property
     def validation_batches(self) -> int:

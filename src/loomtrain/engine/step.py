@@ -37,9 +37,10 @@ class StepResult:
     gradient_norm = property(lambda self: self._on_host[1])
     tokens = property(lambda self: round(self._on_host[2]))
     stop = property(lambda self: self._on_host[3] > 0)  # some rank was asked to
+    save = property(lambda self: self._on_host[4] > 0)  # some rank's clock asked for a checkpoint
     # A compile-only run computes arbitrary numbers, hence `abs`.
-    parameter_norm = property(lambda self: math.sqrt(abs(self._on_host[4])))  # after `add_parameter_norm`
-    sums = property(lambda self: self._on_host[5:])  # for `Task.unflatten`, if the task has metrics in training
+    parameter_norm = property(lambda self: math.sqrt(abs(self._on_host[5])))  # after `add_parameter_norm`
+    sums = property(lambda self: self._on_host[6:])  # for `Task.unflatten`, if the task has metrics in training
 
     @property
     def finite(self) -> bool:
@@ -58,6 +59,7 @@ class TrainStep:
     seed: int
     clip: float | None
     previous: StepResult | None = None
+    wants_save: bool = False  # this rank's clock says that a checkpoint is due
 
     def forward_backward(self, batches: list[MicroBatch], step: int, stop: Callable[[], bool] = bool) -> StepResult:
         """Leave in the buckets the clipped gradient of the global batch's mean loss."""
@@ -69,11 +71,11 @@ class TrainStep:
         # One all-reduce carries all of the step's scalars.
         tokens = sum(batch.real_tokens for batch in batches) * self.reports_loss
         squares = sum(bucket.squared_norm(bucket.gradients[bucket.owned]) for bucket in self.buckets.trainable)
-        from_host = to_device(torch.tensor([tokens, stop(), 0], dtype=sums.dtype), sums.device)
+        from_host = to_device(torch.tensor([tokens, stop(), self.wants_save, 0], dtype=sums.dtype), sums.device)
         sums = sums if self.task.metrics_in_training else sums[:2]
         reduced = self.mesh.world.all_reduce(torch.cat([sums.new_zeros(1) + squares, from_host, sums]))
-        squared_norm, total = reduced[0], reduced[4]
-        count = reduced[5] + (reduced[5] == 0)  # a sum of weights may lie below 1
+        squared_norm, total = reduced[0], reduced[5]
+        count = reduced[6] + (reduced[6] == 0)  # a sum of weights may lie below 1
 
         # The loss was summed, so dividing once here gives each target the same weight however the batch was split.
         norm = squared_norm.sqrt() / count
@@ -117,7 +119,7 @@ class TrainStep:
     def add_parameter_norm(self, result: StepResult) -> None:
         """Of the updated weights. It joins the step's other figures, so that the host waits only once."""
         squares = self.squared_parameter_norm()  # first, so that with lazy tensors its graph holds nothing else
-        result.values = torch.cat([result.values[:4], squares, result.values[5:]])
+        result.values = torch.cat([result.values[:5], squares, result.values[6:]])
         vars(result).pop("_on_host", None)  # an optimizer that is not fused has had to read it
         self.mesh.device.mark_step()
 
