@@ -144,7 +144,7 @@ def test_an_interrupted_sweep_goes_on_and_runs_that_differ_only_in_length_stay_a
     os.kill(sweep.pid, signal.SIGTERM)
     assert sweep.wait().status == INTERRUPTED and "Run 2" not in sweep.output
     assert "Resuming after step 2" in command(*words)
-    runs = sorted(Path("run").iterdir())
+    runs = sorted(Path("run").glob("*/"))
     assert [summary(run)["global_step"] for run in runs] == [3, 3, 4, 4] and len({losses(run)[1] for run in runs}) == 2
 
 

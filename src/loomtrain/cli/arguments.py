@@ -1,8 +1,10 @@
 """`[CONFIG] [overrides]`, as most commands take them."""
 
 import os
+import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 from loomtrain.config import Config
 from loomtrain.config.compose import CONF, exists
@@ -28,9 +30,24 @@ def config_from(arguments: Namespace, check: Callable[[Config], Iterable[str]]) 
     return load_checked(*name_and_overrides(arguments), check)
 
 
+@contextmanager
+def messages_to_stderr() -> Iterator[None]:
+    """Those of the ranks too, so that the standard output has the result alone."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
 def name_and_overrides(arguments: Namespace) -> tuple[str, list[str]]:
     name, overrides = os.environ.get("CONF_FILE") or DEFAULT, list(arguments.words)
-    if overrides and (exists(overrides[0]) or not ("=" in overrides[0] or overrides[0].startswith("~"))):
+    first = overrides[0] if overrides else ""
+    if first and (exists(first) or os.path.isdir(first) or not ("=" in first or first.startswith("~"))):  # noqa: PTH112
         name = overrides.pop(0)
     if steps := os.environ.get("TRAIN_ITERS"):
         overrides.insert(0, f"trainer.max_steps={steps}")

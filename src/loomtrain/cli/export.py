@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from loomtrain.config import load_config
+from loomtrain.config import load_config, targets
+from loomtrain.engine.run_dir import checkpoint_of
 from loomtrain.errors import RunError, UserError
 from loomtrain.families.architecture import Architecture
 from loomtrain.utils import console
@@ -12,48 +13,60 @@ from loomtrain.utils.hub import read_json
 
 HELP = "Convert a checkpoint into a Hugging Face folder, in one process."
 
+_DTYPES = "float32", "bfloat16"
+
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("source", help="a loomtrain or NxDT checkpoint, or a run directory for its latest checkpoint")
+    parser.add_argument("source", help="a loomtrain or NxDT checkpoint, or a run directory")
     parser.add_argument("out", type=Path, help="a folder that is new or empty")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: the precision of the run")
+    parser.add_argument("--dtype", choices=_DTYPES, help="default: the precision of the run")
     parser.add_argument("--config", help="for an NxDT checkpoint: the model's config.json, or the run's YAML file")
+    parser.add_argument("--family", metavar="TARGET", help="for a family of your own: its model.family._target_")
 
 
 def main(arguments: Namespace) -> int:
-    out = require_new(arguments.out)
-    from loomtrain.checkpoint.nxdt.resume import is_nxdt
-
-    source = arguments.source if "://" in arguments.source else str(Path(arguments.source).resolve())
-    try:
-        with _draft_for(out) as draft:
-            exported = _nxdt(Path(source), draft, arguments) if is_nxdt(source) else _ours(source, draft, arguments)
-    except OSError as error:
-        raise RunError(f"The export failed: {error}") from error
-    console.say(f"Exported {exported} to {out}")
+    export_model(arguments.source, arguments.out, arguments.dtype, arguments.config, arguments.family)
     return 0
 
 
-def _ours(source: str, out: Path, arguments: Namespace) -> object:
+def export_model(source: str, out: Path, dtype: str | None, config: str | None, family: str | None) -> Path:
+    out = require_new(out)
+    if family:  # never from the checkpoint, which may be a stranger's
+        targets.register_family(targets.located(family, [Path.cwd()]))
+    if dtype not in (None, *_DTYPES):
+        raise UserError(f"dtype={dtype} cannot be exported. Use {' or '.join(_DTYPES)}.")
+    from loomtrain.checkpoint.nxdt.resume import is_nxdt
+
+    source = source if "://" in source else str(Path(source).resolve())
+    try:
+        with _draft_for(out) as draft:
+            exported = (_nxdt if is_nxdt(source) else _ours)(source, draft, dtype, config)
+    except OSError as error:
+        raise RunError(f"The export failed: {error}") from error
+    console.say(f"Exported {exported} to {out}")
+    return out
+
+
+def _ours(source: str, out: Path, dtype: str | None, config: str | None) -> object:
     from loomtrain.checkpoint.hf.export import export, export_adapter
     from loomtrain.checkpoint.manager import open_checkpoint
     from loomtrain.collectives.group import ALONE
 
-    checkpoint = open_checkpoint(source, ALONE)
-    if arguments.config:
+    checkpoint = open_checkpoint(checkpoint_of(source), ALONE)
+    if config:
         console.say("--config has no effect, as this checkpoint describes its own model.")
-    export(checkpoint, out, arguments.dtype)
+    export(checkpoint, out, dtype)
     export_adapter(checkpoint, out / "adapter")
     return checkpoint.folder
 
 
-def _nxdt(source: Path, out: Path, arguments: Namespace) -> object:
+def _nxdt(source: str, out: Path, dtype: str | None, config: str | None) -> object:
     from loomtrain.checkpoint.hf.generation import with_tokens_of
     from loomtrain.checkpoint.nxdt.convert import convert
     from loomtrain.checkpoint.nxdt.reader import NxdtFiles
     from loomtrain.engine.datasets import new_task
 
-    described = Path(arguments.config or source / "config.json")
+    described = Path(config or Path(source, "config.json"))
     if not described.is_file():
         raise UserError(f"{source} does not describe its model. Add --config with a config.json or the run's YAML.")
     if described.suffix == ".json":
@@ -62,9 +75,9 @@ def _nxdt(source: Path, out: Path, arguments: Namespace) -> object:
         task = new_task(load_config(described))
         architecture, tokenizer = task.architecture, task.tokenizer
     notices = architecture.notices
-    files, architecture = NxdtFiles(source), with_tokens_of(tokenizer, architecture)
+    files, architecture = NxdtFiles(Path(source)), with_tokens_of(tokenizer, architecture)
     out.mkdir()
-    written = convert(files, architecture, out, arguments.dtype or "float32")
+    written = convert(files, architecture, out, dtype or "float32")
     if tokenizer:
         tokenizer.copy_to(out)
     for notice in (*notices, *files.notices()):

@@ -14,7 +14,8 @@ from loomtrain.config.fingerprint import fingerprint
 from loomtrain.config.load import load_checked
 from loomtrain.config.overrides import swept
 from loomtrain.config.registry import validation_metrics
-from loomtrain.engine.run_dir import experiment_dir
+from loomtrain.engine.report import Table, shown, sweep_sections, write_report
+from loomtrain.engine.run_dir import RunDirectory, experiment_dir
 from loomtrain.errors import FAILED, INTERRUPTED, Interrupted, RunError, UserError
 from loomtrain.launch.environment import RankEnv, detect_launcher
 from loomtrain.launch.process import SubprocessCall
@@ -51,7 +52,12 @@ def sweep(
         if signalled:
             break
     metrics = {name: None for run in runs.values() if isinstance(run, Config) for name in validation_metrics(run)}
-    console.say(f"\n{_table(summaries, [*_TITLES, *metrics])}")
+    table = _table(summaries, [*_TITLES, *metrics, "best_step"])
+    directories = {title: RunDirectory(run) for title in summaries if isinstance(run := runs[title], Config)}
+    if len(begun := [each.path.parent for each in directories.values() if each.path.is_dir()]) > 1:
+        records = {title: each.records for title, each in directories.items()}
+        write_report(begun[0], f"Sweep of {name}", lambda: sweep_sections(table, records))
+    console.say(f"\n{console.table(table)}")
     statuses = {summary["status"] for summary in summaries.values()}
     return INTERRUPTED if signalled or "interrupted" in statuses else FAILED if "failed" in statuses else 0
 
@@ -95,10 +101,7 @@ def _run_one(run: Config | UserError, train: Callable[[Config], Any]) -> tuple[d
     return summary | {"directory": Path(run.exp_manager.explicit_log_dir or "").name}, bool(signals)
 
 
-def _table(summaries: dict[str, dict[str, Any]], compared: list[str]) -> str:
-    def shown(value: Any) -> str:
-        return "-" if value is None else f"{value:.4f}" if isinstance(value, float) else str(value)
-
+def _table(summaries: dict[str, dict[str, Any]], compared: list[str]) -> Table:
     keys = ["status", *(key for key in compared if any(key in each for each in summaries.values())), "directory"]
     rows = [[title, *(shown(summary.get(key)) for key in keys)] for title, summary in summaries.items()]
-    return console.table([["run", *(_TITLES.get(key, key) for key in keys)], *rows])
+    return [["run", *(_TITLES.get(key, key) for key in keys)], *rows]

@@ -1,21 +1,48 @@
-"""Which weights `loomtrain evaluate` scores."""
+"""A validation's batches and scores, and which weights `loomtrain evaluate` scores."""
 
 from functools import partial
+from typing import Any
 
 from loomtrain import models
 from loomtrain.checkpoint.hf.load import match_pretrained
+from loomtrain.checkpoint.manager import steps_in
 from loomtrain.checkpoint.state import Checkpoint
 from loomtrain.engine.compatibility import model_differences, require_same_adapter, require_same_classes
 from loomtrain.engine.dpo_reference import provide_reference
 from loomtrain.engine.resume import checkpoint_manager, initial_weights, named_checkpoint
 from loomtrain.engine.run import Run
-from loomtrain.engine.run_dir import SOURCE, RunDirectory
+from loomtrain.engine.run_dir import SOURCE, RunDirectory, exported_best, saved_config
 from loomtrain.errors import UserError, short_list
+from loomtrain.tasks.base import Task
 from loomtrain.utils import console
 
 
+def validation_batches(run: Run) -> list[tuple[str, range]]:
+    """Each batch's set, or "", and its rows in `Inputs.validation`. `limit_val_batches` counts for each set."""
+    size, limit = run.config.data.global_batch_size, run.config.trainer.limit_val_batches
+    batches, start = [], 0
+    for name, rows in (run.inputs.named_validation or {"": run.inputs.validation or ()}).items():
+        own = range(start, start + len(rows))
+        firsts = range(0, len(own), size)
+        count = limit if isinstance(limit, int) else max(int(limit * len(firsts)), limit > 0)
+        batches += [(name, own[first : first + size]) for first in firsts[:count]]
+        start = own.stop
+    return batches
+
+
+def validation_scores(task: Task, sums: dict[str, Any], batches: list[tuple[str, range]]) -> dict[str, Any]:
+    """From each set's flattened loss: the metrics of all the sets together, and then those of each named one."""
+    scores: dict[str, Any] = {}
+    for name, values in (sums | {"": sum(sums.values())}).items():
+        loss, suffix = task.unflatten(values), name and f"/{name}"
+        metrics = {"loss": loss.total / loss.count, **task.compute_metrics(loss)} if loss.count else {}
+        scores |= {f"val_{metric}{suffix}": float(value) for metric, value in metrics.items()}
+        scores[f"val_samples{suffix}"] = sum(len(rows) for own, rows in batches if name in ("", own))
+    return dict(sorted(scores.items(), key=lambda item: "/" in item[0]))
+
+
 def load_for_evaluation(run: Run) -> int:
-    """Load the run's latest checkpoint, or else its exported model, or else its initial weights. Returns their step."""
+    """Load the run's best or latest checkpoint, else its exported model, else its initial weights. Returns the step."""
     directory, named = RunDirectory(run.config), run.config.exp_manager.resume_from_checkpoint
 
     def load(own: Checkpoint | None) -> int:
@@ -27,7 +54,13 @@ def load_for_evaluation(run: Run) -> int:
 
     if directory.names_own_checkpoint:
         return load(None)
-    return checkpoint_manager(run, directory).with_latest(load, set_aside=False)
+    checkpoints, group = checkpoint_manager(run, directory), run.mesh.cpu
+    best = group.broadcast_object(lambda: exported_best(directory.path))
+    if best is None:
+        return checkpoints.with_latest(load, set_aside=False)
+    console.say(f"The run exported its best step, {best}.")
+    saved = best in group.broadcast_object(lambda: steps_in(checkpoints.root))
+    return load(Checkpoint.checked(checkpoints.root / f"step-{best}", group) if saved else None)
 
 
 def _load_checkpoint(run: Run, checkpoint: Checkpoint) -> int:
@@ -53,7 +86,12 @@ def _load_without_checkpoint(run: Run, directory: RunDirectory) -> int:
         console.say(f"Scoring the run's exported model, {directory.model}.")
         merged = match_pretrained(str(directory.model), models.create(run.task.architecture, run.task.head), True)
         run.buckets.load_params(partial(run.read_weights, merged))
-        return summary["global_step"]
+        return summary.get("exported_step", summary["global_step"])
+    if config.exp_manager.explicit_log_dir and saved_config(directory.path):
+        raise UserError(
+            f"The run in {directory.path} has neither a checkpoint nor an exported model. Train it, or score its "
+            "model.pretrained with exp_manager.explicit_log_dir set to a new folder."
+        )
     others = sorted(
         path for path in directory.path.parent.glob("*/config.yaml") if path.with_name("metrics.jsonl").exists()
     )

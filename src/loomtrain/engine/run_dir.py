@@ -3,9 +3,11 @@
 import json
 import math
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import chain, count
+from datetime import datetime
+from itertools import chain, count, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +20,23 @@ from loomtrain.config import Config
 from loomtrain.config.fingerprint import differences, fingerprint, fingerprinted_settings
 from loomtrain.config.load import to_yaml
 from loomtrain.config.parse import parse
+from loomtrain.engine.report import Table, run_sections, write_report
 from loomtrain.errors import Interrupted, UserError, short_list
-from loomtrain.utils import console
+from loomtrain.utils import console, fencing
 from loomtrain.utils.files import atomic_write, digest
 
 SOURCE = "exp_manager.resume_from_checkpoint"
 _START = {SOURCE, "model.weight_init_only"}
-_OUTPUTS = ("config.yaml", "metrics.jsonl", "summary.json", "loggers.json", "model", "adapter", ".weights")
+_OUTPUTS = (
+    "config.yaml",
+    "metrics.jsonl",
+    "summary.json",
+    "loggers.json",
+    "starts.jsonl",
+    "model",
+    "adapter",
+    ".weights",
+)
 _LOCK_TIMEOUT = 3  # seconds: the ranks of a killed job take a moment to go
 
 
@@ -45,6 +57,29 @@ def saved_config(folder: Path) -> dict[str, Any] | None:
         raise UserError(f"{path} cannot be read ({error}). Copy it back from one of the run's checkpoints.") from error
     sections = {"trainer", "exp_manager", "distributed_strategy", "compile", "launcher"}
     return settings if isinstance(settings, dict) and sections <= set(settings) else None
+
+
+def exported_best(folder: Path) -> int | None:
+    """The step of the run's `model/`, if that is its best one and not its last."""
+    summary = summary_in(folder) or {}
+    step = summary.get("exported_step")
+    return None if step == summary.get("global_step") else step
+
+
+def checkpoint_of(source: str) -> str:
+    """A run means its checkpoints, wherever they are: the best one if it exported that, and else the latest."""
+    if not (settings := saved_config(Path(source))):
+        return source
+    root = settings["exp_manager"].get("checkpoint_dir") or f"{source}/checkpoints"
+    best = exported_best(Path(source))
+    return root if best is None else f"{root.rstrip('/')}/step-{best}"
+
+
+def summary_in(folder: Path) -> dict[str, Any] | None:
+    with suppress(FileNotFoundError, NotADirectoryError, ValueError):  # a crash of the machine may have emptied it
+        summary = json.loads((folder / "summary.json").read_bytes())
+        return summary if isinstance(summary, dict) and {"status", "global_step"} <= summary.keys() else None
+    return None
 
 
 def _has_content(path: Path) -> bool:
@@ -110,11 +145,14 @@ class RunDirectory:
             listed = "\n  ".join([f"{location} holds a run that trains something else:", *changes])
             raise UserError(f"{listed}\n{self.new_run_hint()}")
 
-    def begin(self, step: int, validated: bool) -> None:
-        """Forget the metrics that the run is about to produce again."""
-        kept = [
-            each for each in self._records() if each["global_step"] < step + (validated or "val_samples" not in each)
-        ]
+    def begin(self, step: int, validated: bool, layout: str) -> None:
+        """Note this start, and forget the metrics that the run is about to produce again."""
+        fencing.exit_if_replaced()
+        records = list(self.records())
+        kept = [each for each in records if each["global_step"] < step + (validated or "val_samples" not in each)]
+        start = {"time": datetime.now().astimezone().isoformat(" ", "seconds"), "layout": layout, "step": step}
+        if (self.path / "metrics.jsonl").exists() and saved_config(self.path) and self.status() != "finished":
+            start |= self._cost_of_restart(step, records)
         if (summary := self.summary()) and summary["status"] == "finished":
             self.write_summary(summary, f"summary-step-{summary['global_step']}.json")
             console.say(
@@ -123,6 +161,16 @@ class RunDirectory:
         (self.path / "summary.json").unlink(missing_ok=True)
         atomic_write(self.path / "metrics.jsonl", "".join(f"{json.dumps(record)}\n" for record in kept))
         atomic_write(self.path / "config.yaml", to_yaml(self.config))
+        with (self.path / "starts.jsonl").open("a") as file:
+            file.write(f"{json.dumps(start)}\n")
+
+    def _cost_of_restart(self, step: int, records: list[dict[str, Any]]) -> dict[str, Any]:
+        """The time since the last attempt's last metrics, and that of the steps which are done again."""
+        pace = {each["global_step"]: each.get("step_seconds") or 0 for each in records if "val_samples" not in each}
+        lost = [step, *(number for number in pace if number > step)]  # not every step is logged
+        repeated = sum((later - earlier) * pace[later] for earlier, later in pairwise(lost))
+        idle = max(0, time.time() - (self.path / "metrics.jsonl").stat().st_mtime)
+        return {"steps_lost": lost[-1] - step, "seconds": round(idle + repeated, 1)}
 
     def finished_steps(self) -> list[int]:
         """At which the run had finished before it was continued."""
@@ -131,6 +179,7 @@ class RunDirectory:
 
     def keep_earlier_exports(self) -> None:
         """They are renamed, never deleted: the user may have added to them, or be using them."""
+        fencing.exit_if_replaced()
         suffixes = [f"step-{step}" for step in self.finished_steps()[-1:]]
         for folder in filter(_has_content, (self.model, self.path / "adapter")):
             names = (f"{folder.name}-{each}" for each in chain(suffixes, (f"earlier-{n}" for n in count(1))))
@@ -138,9 +187,10 @@ class RunDirectory:
             console.say(f"The earlier {folder.name} is now {folder.rename(kept)}")
 
     def record(self, metrics: dict[str, Any]) -> None:
+        fencing.exit_if_replaced()
         try:
             with (self.path / "metrics.jsonl").open("a") as file:
-                file.write(json.dumps(_finite(metrics)) + "\n")
+                file.write(json.dumps(finite(metrics)) + "\n")
         except OSError as error:
             if not self._warned:
                 console.say(
@@ -148,41 +198,63 @@ class RunDirectory:
                 )
             self._warned = True
 
-    def _records(self) -> Iterator[dict[str, Any]]:
-        path = self.path / "metrics.jsonl"
+    def records(self, key: str = "global_step", name: str = "metrics.jsonl") -> Iterator[dict[str, Any]]:
+        """The lines that have that key."""
+        path = self.path / name
         for line in path.read_bytes().splitlines() if path.exists() else ():
             with suppress(ValueError):  # cut short by a kill
-                if isinstance(record := json.loads(line), dict) and "global_step" in record:
+                if isinstance(record := json.loads(line), dict) and key in record:
                     yield record
 
+    def restarts(self) -> list[dict[str, Any]]:
+        return list(self.records("steps_lost", "starts.jsonl"))
+
     def summary(self) -> dict[str, Any] | None:
-        with suppress(FileNotFoundError, NotADirectoryError, ValueError):  # a crash of the machine may have emptied it
-            summary = json.loads((self.path / "summary.json").read_bytes())
-            return summary if isinstance(summary, dict) and {"status", "global_step"} <= summary.keys() else None
-        return None
+        return summary_in(self.path)
 
     def status(self) -> str:
         return (self.summary() or {}).get("status", "failed")
 
     def write_summary(self, summary: dict[str, Any], name: str = "summary.json") -> None:
-        atomic_write(self.path / name, json.dumps(_finite(summary), indent=2) + "\n")
+        atomic_write(self.path / name, json.dumps(finite(summary), indent=2) + "\n")
 
-    def record_failure(self, error: Exception, ranks_are_gone: bool) -> None:
-        """For a run that began, and whose ranks could not write its summary."""
-        if not saved_config(self.path) or self.summary():
+    def write_report(self, tables: Callable[[], dict[str, Table]] = dict) -> None:
+        def sections() -> Iterable[str]:
+            config = to_yaml(self.config)
+            return run_sections(self.summary() or {}, list(self.records()), self.restarts(), tables(), config)
+
+        write_report(self.path, f"{self.config.name}: {self.path.name}", sections)
+
+    def record_failure(self, error: Exception, ranks_are_gone: bool, is_first: bool = True) -> None:
+        """For a run that began, and whose ranks could not write its summary.
+
+        Each side of a broken network blames the other, so the first node's account replaces another's.
+        """
+        fencing.exit_if_replaced()
+        if not saved_config(self.path) or self.status() != "failed":
             return
         if ranks_are_gone:
             with FileLock(self.path / ".lock", timeout=0):
                 pass  # it raises if the directory is another job's
         last: dict[str, Any] = {"global_step": 0}
-        for record in self._records():
+        for record in self.records():
             last |= record
         status = "interrupted" if isinstance(error, Interrupted) else "failed"
-        self.write_summary({"status": status, **last, "error": str(error)})
+        summary = {"status": status, **last, "error": str(error)}
+        if is_first:
+            self.write_summary(summary)
+        else:
+            with (self.path / "summary.json").open("x") as file:
+                file.write(json.dumps(summary, indent=2) + "\n")
         with (self.path / "log.txt").open("a", encoding="utf-8") as log:
             log.write(f"{error}\n")
+        self.write_report()
 
 
-def _finite(values: dict[str, Any]) -> dict[str, Any]:
+def finite(value: Any) -> Any:
     """JSON has no NaN."""
-    return {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in values.items()}
+    if isinstance(value, dict):
+        return {key: finite(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [finite(each) for each in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

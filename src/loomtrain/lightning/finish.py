@@ -1,17 +1,22 @@
 """The end of a run: the exported model and the summary. And what a second start of a finished run does."""
 
 import math
+import shlex
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from loomtrain.checkpoint.hf.export import export, export_adapter
-from loomtrain.checkpoint.manager import CheckpointManager
-from loomtrain.checkpoint.state import Checkpoint
+from loomtrain.checkpoint.manager import CheckpointManager, steps_in
+from loomtrain.checkpoint.state import STATE, Checkpoint
 from loomtrain.engine import resume
 from loomtrain.engine.compatibility import data_state
+from loomtrain.engine.report import score_tables
 from loomtrain.engine.run import Run
 from loomtrain.engine.run_dir import RunDirectory
-from loomtrain.errors import RunError, UserError
+from loomtrain.errors import PermanentError, UserError
+from loomtrain.lightning.callbacks.best import BestStep, monitored
 from loomtrain.lightning.module import DIVERGENCE_ADVICE, Module
 from loomtrain.utils import console
 from loomtrain.utils.files import digest
@@ -25,38 +30,95 @@ def already_finished(run: Run, directory: RunDirectory, checkpoints: CheckpointM
         return None
     checkpoint, own = checkpoints.with_latest(partial(resume.find_checkpoint, run, directory), False, deep=False)
     resume.restore_position(run, checkpoint, own)
-    if max(summary["global_step"], summary.get("max_steps", 0)) < run.total_steps:
+    if _has_more_to_train(run, summary):
         if not checkpoint:
             raise UserError(f"The run in {directory.path} finished without a checkpoint. {directory.new_run_hint()}")
         return None
     if not own and summary.get("data_digest") not in (None, digest(data_state(run))):
         raise UserError(f"The training data has changed since the run in {directory.path}. {directory.new_run_hint()}")
+    ended, limit = "finished", "trainer.max_steps or trainer.max_epochs"
+    if summary.get("stopped_early"):
+        ended, limit = "stopped early", "trainer.early_stopping_patience"
     console.say(
-        f"The run in {directory.path} finished at step {summary['global_step']}, so there is nothing to do.\n"
-        f"Raise trainer.max_steps or trainer.max_epochs to continue it. {directory.new_run_hint()}"
+        f"The run in {directory.path} {ended} at step {summary['global_step']}, so there is nothing to do.\n"
+        f"Raise {limit} to continue it. {directory.new_run_hint()}"
     )
-    missing = run.mesh.cpu.broadcast_object(
-        lambda: run.config.exp_manager.export_model and not directory.model.exists()
-    )
-    if missing and checkpoint and checkpoint.state["step"] == summary["global_step"]:
-        _export(run, Checkpoint.checked(checkpoint.folder, run.mesh.cpu), directory)
-        console.say(f"Its model was missing, and has been exported again to {directory.model}")
+    return _export_again(run, directory, checkpoints, summary) if run.config.exp_manager.export_model else summary
+
+
+def _has_more_to_train(run: Run, summary: dict[str, Any]) -> bool:
+    if not summary.get("stopped_early"):
+        return max(summary["global_step"], summary.get("max_steps", 0)) < run.total_steps
+    patience = run.config.trainer.early_stopping_patience or math.inf
+    goes_on = patience > summary["validations_since_best"] or summary["monitor"] != monitored(run.config)[0]
+    return goes_on and summary["global_step"] < run.total_steps
+
+
+def _export_again(
+    run: Run, directory: RunDirectory, checkpoints: CheckpointManager, summary: dict[str, Any]
+) -> dict[str, Any]:
+    """If `model/` is missing, or is not of the step that `export_model` now asks for."""
+    group, step = run.mesh.cpu, summary["global_step"]
+    if run.config.exp_manager.export_model == "best":
+        if "best_step" not in summary or summary["monitor"] != monitored(run.config)[0]:
+            console.say(f"It has no best step by {monitored(run.config)[0]}, so nothing is exported.")
+            return summary
+        step = summary["best_step"]
+    exists = group.broadcast_object(directory.model.exists)
+    if exists and step == summary.get("exported_step", summary["global_step"]):
+        return summary
+    if step not in group.broadcast_object(lambda: steps_in(checkpoints.root)):
+        console.say(f"Warning: step {step} cannot be exported, since it has no checkpoint.")
+        return summary
+    _export(run, Checkpoint.checked(checkpoints.root / f"step-{step}", group), directory)
+    summary = summary | {"exported_step": step}
+    group.broadcast_object(lambda: directory.write_summary(summary))
+    done = f"Step {step} has been exported" if exists else "Its model was missing, and has been exported again"
+    console.say(f"{done} to {directory.model}")
     return summary
 
 
-def finish(module: Module, directory: RunDirectory, checkpoints: CheckpointManager) -> dict[str, Any]:
-    run, train_state, manager = module.run, module.train_state, module.run.config.exp_manager
-    if not module.interrupted:
+def finish(module: Module, directory: RunDirectory, checkpoints: CheckpointManager, best: BestStep) -> dict[str, Any]:
+    run, last, manager = module.run, module.train_state.step, module.run.config.exp_manager
+    step = best.step if manager.export_model == "best" and best.step is not None else last
+    outcome = _outcome(module, best)
+    if not module.interrupted and step == last:  # an earlier best is sound, whatever came after it
         _refuse_divergence(module, checkpoints)
     if manager.export_model and not module.interrupted:
-        source = checkpoints.root / f"step-{train_state.step}"
-        if not manager.create_checkpoint_callback:  # the ranks' shards meet on disk all the same
-            source = Folder(str(directory.path / ".weights"))
-            resume.snapshot(run, train_state, with_optimizer=False).write(source, run.mesh.checkpoint)
+        source = checkpoints.root / f"step-{step}"
+        if not manager.create_checkpoint_callback:
+            if step == last:
+                save_weights(module, directory)
+            weights = _weights(directory)
+            if run.mesh.cpu.broadcast_object(lambda: weights.has(STATE) and Checkpoint(weights).state["step"] == step):
+                source = weights
         _export(run, Checkpoint(source), directory)
+        outcome["exported_step"] = step
 
     ranks = run.mesh.cpu.gather_object((run.device.peak_bytes(), *run.device.graph_counts()))
-    return run.mesh.cpu.broadcast_object(lambda: _summarize(module, directory, ranks))
+    scored = (last, module.sums) if step == last or module.interrupted else (step, np.array(best.sums))
+    return run.mesh.cpu.broadcast_object(lambda: _summarize(module, directory, ranks, outcome, scored))
+
+
+def save_weights(module: Module, directory: RunDirectory) -> None:
+    """Without checkpoints, the ranks' shards meet on disk all the same."""
+    run = module.run
+    run.mesh.cpu.broadcast_object(_weights(directory).remove)
+    resume.snapshot(run, module.train_state, with_optimizer=False).write(_weights(directory), run.mesh.checkpoint)
+
+
+def _weights(directory: RunDirectory) -> Folder:
+    return Folder(str(directory.path / ".weights"))
+
+
+def _outcome(module: Module, best: BestStep) -> dict[str, Any]:
+    """What the summary says of the best step and of early stopping."""
+    outcome: dict[str, Any] = {"monitor": best.monitor} if module.run.validation_batches else {}
+    if best.step is not None:
+        outcome |= {"best_step": best.step, "best_validation": best.validation}
+    if best.out_of_patience and module.train_state.step < module.run.total_steps and not module.interrupted:
+        outcome |= {"stopped_early": True, "validations_since_best": best.since}
+    return outcome
 
 
 def _refuse_divergence(module: Module, checkpoints: CheckpointManager) -> None:
@@ -72,7 +134,7 @@ def _refuse_divergence(module: Module, checkpoints: CheckpointManager) -> None:
     else:
         return
     saved = f" Its checkpoints are in {checkpoints.root}" if run.config.exp_manager.create_checkpoint_callback else ""
-    raise RunError(f"The run has diverged: {sign}, so no model is exported. {DIVERGENCE_ADVICE}{saved}")
+    raise PermanentError(f"The run has diverged: {sign}, so no model is exported. {DIVERGENCE_ADVICE}{saved}")
 
 
 def _export(run: Run, checkpoint: Checkpoint, directory: RunDirectory) -> None:
@@ -81,10 +143,17 @@ def _export(run: Run, checkpoint: Checkpoint, directory: RunDirectory) -> None:
     export(checkpoint, directory.model, group=run.mesh.cpu)
     if first:
         export_adapter(checkpoint, directory.path / "adapter")
-        Folder(str(directory.path / ".weights")).remove()
+        _weights(directory).remove()
 
 
-def _summarize(module: Module, directory: RunDirectory, ranks: list[tuple[int, int, int]]) -> dict[str, Any]:
+def _summarize(
+    module: Module,
+    directory: RunDirectory,
+    ranks: list[tuple[int, int, int]],
+    outcome: dict[str, Any],
+    scored: tuple[int, np.ndarray],
+) -> dict[str, Any]:
+    """`scored` is the step whose validation is shown in full, and its flattened loss."""
     run, train_state, layout = module.run, module.train_state, module.run.mesh.layout
     peaks, compiled, cached = map(list, zip(*ranks, strict=True))
     summary = {
@@ -93,9 +162,13 @@ def _summarize(module: Module, directory: RunDirectory, ranks: list[tuple[int, i
         **train_state.metrics,
         "global_step": train_state.step,
         "max_steps": run.total_steps,
+        **outcome,
+        "restarts": len(restarts := directory.restarts()),
+        "restart_seconds": round(sum(each["seconds"] for each in restarts), 1),
         "device": run.device.name,
         "precision": run.precision,
-        "layout": {"dp": layout.dp, "tp": layout.tp, "pp": layout.pp, "virtual_pp": layout.virtual_pp},
+        "layout": {"dp": layout.dp, "tp": layout.tp, "pp": layout.pp, "virtual_pp": layout.virtual_pp}
+        | {name: size for name, size in (("cp", layout.cp), ("ep", layout.ep)) if size > 1},
         "peak_bytes": peaks,
         "first_step_seconds": module.first_step_seconds,
         "graphs_compiled": sum(compiled),
@@ -103,26 +176,45 @@ def _summarize(module: Module, directory: RunDirectory, ranks: list[tuple[int, i
         "run_dir": str(directory.path),
         "data_digest": digest(data_state(run)),
     }
+    if form := getattr(run.task, "prompt_form", None):  # for `predict`
+        summary["prompt_form"] = form
     directory.write_summary(summary)
-    _conclude(module, directory, summary)
+    step, sums = scored
+    loss = run.task.unflatten(sums) if sums.any() and not module.interrupted else None
+    _conclude(module, directory, summary, run.task.report(loss) if loss else None)
+    directory.write_report(lambda: score_tables(run.task, loss, step) if loss else {})
     return summary
 
 
-def _conclude(module: Module, directory: RunDirectory, summary: dict[str, Any]) -> None:
+def _conclude(module: Module, directory: RunDirectory, summary: dict[str, Any], scores: str | None) -> None:
     run, step = module.run, summary["global_step"]
     if run.config.compile.enabled:
         console.say(f"Graphs: {summary['graphs_from_cache']} from the cache, {summary['graphs_compiled']} compiled.")
+    if count := summary["restarts"]:
+        console.say(f"{count} restart{'s' * (count > 1)} cost {summary['restart_seconds']:,.0f} seconds.")
     if module.interrupted:
         saved = run.config.exp_manager.create_checkpoint_callback and step
         outcome = "A checkpoint is saved. Run the same command to resume." if saved else "Nothing is saved."
         console.say(f"Interrupted after step {step}. {outcome}")
         return
-    if module.sums.any() and (report := run.task.report(run.task.unflatten(module.sums))):
-        console.say(f"\n{report}\n")
-    console.say(f"Finished at step {step}.")
+    exported, monitor = summary.get("exported_step", step), summary.get("monitor")
+    if scores:
+        console.say(f"\nAt step {exported}:" * (exported != step) + f"\n{scores}\n")
+    if summary.get("stopped_early"):
+        count = summary["validations_since_best"]
+        waited = "the last validation" if count == 1 else f"{count} validations"
+        console.say(f"Stopped early at step {step} of {run.total_steps}: {monitor} has not improved in {waited}.")
+    else:
+        console.say(f"Finished at step {step}.")
+    if "best_step" in summary:
+        console.say(
+            f"The best step is {summary['best_step']}, with {monitor} {summary['best_validation'][monitor]:.4f}."
+        )
     if run.config.exp_manager.export_model:
-        console.say(f"The model is in {directory.model}")
-        if run.task.tokenizer:
+        is_best = summary.get("best_step", step) == step
+        console.say(f"The model {f'of step {exported} ' * (not is_best)}is in {directory.model}")
+        if run.task.tokenizer and run.task.pipeline:
+            console.say(f"Try it: loomtrain predict {shlex.quote(str(directory.path))} --text TEXT")
             console.say(f"Try it in Python: transformers.pipeline({run.task.pipeline!r}, {str(directory.model)!r})")
     if run.config.data.train_dir == "builtin:python_docs":
         console.say(

@@ -10,10 +10,11 @@ import torch
 from pytorch_lightning import LightningModule
 
 from loomtrain.data import MicroBatch
+from loomtrain.engine.evaluation import validation_batches, validation_scores
 from loomtrain.engine.resume import TrainState
 from loomtrain.engine.run import Run
 from loomtrain.engine.step import StepResult
-from loomtrain.errors import RunError
+from loomtrain.errors import PermanentError
 from loomtrain.lightning.private import set_validation
 from loomtrain.utils import console
 from loomtrain.utils.signals import PreemptionSignal
@@ -44,7 +45,9 @@ class Module(LightningModule):
         self.interrupted = False
         self.will_validate = False  # after the current step
         self.first_step_seconds: float | None = None
+        self.validation_batches = validation_batches(run)
         self.sums = np.zeros(0)  # the flattened loss of the current or last validation
+        self._sums_by_set: dict[str, np.ndarray] = {}
         self._step_ended = 0.0
         self._peak_flops = run.device.peak_bf16_flops() if run.dtype == torch.bfloat16 else None
 
@@ -57,7 +60,7 @@ class Module(LightningModule):
         return Batches(self.run.training_batch, range(step, end))
 
     def val_dataloader(self) -> Batches:
-        return Batches(self._validation_batch, range(self.run.validation_batches))
+        return Batches(self._validation_batch, range(len(self.validation_batches)))
 
     def on_train_start(self) -> None:
         self._step_ended = time.perf_counter()
@@ -86,27 +89,24 @@ class Module(LightningModule):
 
     def on_validation_start(self) -> None:
         self.sums = np.zeros(self.run.task.flat_size)
+        self._sums_by_set = {name: self.sums.copy() for name, _ in self.validation_batches}
 
     def _validation_batch(self, index: int) -> list[MicroBatch]:
-        return [] if self.interrupted else self.run.validation_batch(index)
+        run, (_, rows) = self.run, self.validation_batches[index]
+        return [] if self.interrupted else run.micro_batches(run.inputs.validation, list(rows), ("validation",))
 
     def validation_step(self, batch: list[MicroBatch], index: int) -> None:
         if not self.interrupted:
             sums, self.interrupted = self.run.train_step.evaluate(batch, self.stop)
             self.sums += sums
+            self._sums_by_set[self.validation_batches[index][0]] += sums
 
     def on_validation_epoch_end(self) -> None:
-        run = self.run
         if self.interrupted:
             self.trainer.should_stop = True
         elif not self.trainer.sanity_checking:
-            loss = run.task.unflatten(self.sums)
-            metrics = {"loss": loss.total / loss.count, **run.task.compute_metrics(loss)} if loss.count else {}
-            self.train_state.validation = {
-                "global_step": self.train_state.step,
-                **{f"val_{name}": float(value) for name, value in metrics.items()},
-                "val_samples": run.validation_rows(run.validation_batches - 1).stop,
-            }
+            scores = validation_scores(self.run.task, self._sums_by_set, self.validation_batches)
+            self.train_state.validation = {"global_step": self.train_state.step, **scores}
             self._log(self.train_state.validation)
 
     def _note_skip(self, result: StepResult) -> None:
@@ -115,7 +115,7 @@ class Module(LightningModule):
         if not result.finite:
             console.say(f"Step {train_state.step} is skipped: its loss or gradient is not finite.")
         if train_state.skipped_in_a_row >= self.run.config.trainer.max_skipped_steps:
-            raise RunError(
+            raise PermanentError(
                 f"The loss or gradient was not finite {train_state.skipped_in_a_row} steps in a row, up to step "
                 f"{train_state.step}. {DIVERGENCE_ADVICE}"
             )

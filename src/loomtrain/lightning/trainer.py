@@ -1,9 +1,12 @@
 """A Lightning Trainer for a run that has already been built."""
 
 import sys
+from numbers import Number
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
+import numpy as np
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from pytorch_lightning import Callback, Trainer
@@ -11,6 +14,7 @@ from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.utilities import rank_zero_only
+from torch import Tensor
 
 from loomtrain.config.interpolation import literal
 from loomtrain.engine.run import Run
@@ -21,15 +25,29 @@ from loomtrain.lightning.private import disable_sigterm_broadcast, restore_count
 from loomtrain.lightning.strategy import MeshStrategy
 
 
-def user_callbacks(run: Run) -> list[Callback]:
+def user_callbacks(run: Run, given: list[Any]) -> list[Callback]:
     rank_zero_only.rank = run.mesh.rank  # type: ignore[attr-defined]
     callbacks = [instantiate_plugin("trainer.callbacks", entry, Callback) for entry in run.config.trainer.callbacks]
+    if wrong := [each for each in given if not isinstance(each, Callback)]:
+        raise UserError(f"callbacks has {wrong[0]!r}, which must be an instance of pytorch_lightning's Callback.")
+    callbacks += given
     if any(isinstance(callback, ModelCheckpoint) for callback in callbacks):
         raise UserError(
             "trainer.callbacks has Lightning's ModelCheckpoint, which would save one rank's part of the model. "
             "Remove it, and set exp_manager.checkpoint_callback_params."
         )
     return callbacks
+
+
+def plain_attributes(callback: Callback) -> bytes:
+    """Pickled, those that hold numbers, texts, tensors and containers of them. A trainer or a file stays here."""
+
+    def is_plain(value: Any) -> bool:
+        if isinstance(value, dict | list | tuple | set):
+            return all(map(is_plain, value.items() if isinstance(value, dict) else value))
+        return value is None or isinstance(value, str | bytes | Number | np.generic | np.ndarray | Tensor)
+
+    return cloudpickle.dumps({name: value for name, value in vars(callback).items() if is_plain(value)})
 
 
 def instantiate_plugin(key: str, entry: dict[str, Any], kind: type) -> Any:

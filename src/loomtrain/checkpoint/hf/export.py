@@ -8,6 +8,7 @@ from torch import Tensor
 
 from loomtrain import models
 from loomtrain.checkpoint.hf.adapter import adapter_writes
+from loomtrain.checkpoint.hf.card import model_card
 from loomtrain.checkpoint.hf.shared_folder import Write, write_together
 from loomtrain.checkpoint.hf.write import SHARD_BYTES, model_writes, write_file
 from loomtrain.checkpoint.state import Checkpoint
@@ -41,7 +42,8 @@ def _writes(checkpoint: Checkpoint, dtype: str, shard_bytes: int) -> list[Write]
             return read(name).addmm_(read(f"{module}.lora_b"), read(f"{module}.lora_a"), alpha=lora.alpha / lora.rank)
         return read(name)
 
-    return [*model_writes(_model(checkpoint, None), merged, dtype, shard_bytes), partial(_copy_files, checkpoint)]
+    card = partial(write_file, "README.md", model_card(checkpoint))
+    return [*model_writes(_model(checkpoint, None), merged, dtype, shard_bytes), partial(_copy_files, checkpoint), card]
 
 
 def _copy_files(checkpoint: Checkpoint, folder: Path) -> None:

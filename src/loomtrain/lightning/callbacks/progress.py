@@ -14,10 +14,17 @@ NO_TARGETS = "no score, because no validation example has a token to predict. Gi
 
 
 def validation_line(metrics: dict[str, Any], declared: dict[str, Metric]) -> str:
-    if "val_loss" not in metrics:
-        return f"validation at step {metrics['global_step']}: {NO_TARGETS}"
-    scores = ", ".join(f"{metric.title} {metrics[f'val_{name}']:.4f}" for name, metric in declared.items())
-    return f"validation at step {metrics['global_step']}: {scores} ({metrics['val_samples']:,} examples)"
+    """With a line of its own for each named set."""
+
+    def scores(suffix: str) -> str:
+        if f"val_loss{suffix}" not in metrics:
+            return NO_TARGETS
+        shown = ", ".join(f"{metric.title} {metrics[f'val_{name}{suffix}']:.4f}" for name, metric in declared.items())
+        return f"{shown} ({metrics[f'val_samples{suffix}']:,} examples)"
+
+    sets = [key.partition("/")[2] for key in metrics if key.startswith("val_samples/")]
+    lines = [f"  {name}: {scores(f'/{name}')}" for name in sets]
+    return "\n".join([f"validation at step {metrics['global_step']}: {scores('')}", *lines])
 
 
 class ProgressBar(Callback):
@@ -52,7 +59,7 @@ class ProgressBar(Callback):
             self.spoke = time.monotonic()
 
     def on_validation_batch_end(self, trainer: Trainer, module: Any, out: Any, batch: Any, index: int, *_: Any) -> None:
-        self.bar.update(self.task, note=f"validating {index + 1}/{module.run.validation_batches}")
+        self.bar.update(self.task, note=f"validating {index + 1}/{len(module.validation_batches)}")
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
         if not (module.interrupted or trainer.sanity_checking):
