@@ -51,6 +51,8 @@ def examples_of(run, step):
         )
         if task.head is Head.CLASSIFICATION:
             rows.append(row | {"label": task.classes[each.labels.max()]})
+        elif task.head is Head.TOKEN_CLASSIFICATION:
+            rows.append(row | {"tags": each.labels.tolist()})
         else:
             rows.append(row | {"labels": np.roll(each.labels, task.architecture.causal).tolist()})
     return rows

@@ -28,8 +28,10 @@ def predictions(model, row):
     logits = model(**inputs).logits[0]
     if "label" in row:
         return logits[None], torch.tensor([model.config.label2id[row["label"]]])
+    if "tags" in row:
+        return logits, torch.tensor(row["tags"])
     labels = torch.tensor(row.get("labels", row["input_ids"]))
-    return (logits[:-1], labels[1:]) if model.config.model_type == "llama" else (logits, labels)
+    return (logits[:-1], labels[1:]) if model.can_generate() else (logits, labels)
 
 
 def mean_loss(model, rows):

@@ -63,18 +63,27 @@ def keys_that_transformers_reads(config_class):
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_every_key_that_transformers_reads_is_obeyed_named_or_refused(model_type):
     config_class = transformers.CONFIG_MAPPING[model_type]
-    plain = Architecture({"model_type": model_type} | ({"sliding_window": None} if model_type == "mistral" else {}))
+    plain = Architecture({"model_type": model_type})
     # Why each of these changes nothing that is trained.
     idle = {"transformers_version", "architectures", "dtype", "label2id"}  # of the file, and written anew
     idle |= {"output_hidden_states", "return_dict", "use_cache", "_attn_implementation", "chunk_size_feed_forward"}
     idle |= {"bos_token_id", "eos_token_id", "pretraining_tp"}  # for generating; and one that is no longer read
+    idle |= {"image_token_id", "cls_token_id", "sep_token_id", *plain.family.idle}
+
+    need_another = {"sliding_window", "use_sliding_window", "max_window_layers", "router_aux_loss_coef"}  # to be on
+    need_another |= {"original_max_position_embeddings", "num_labels"}
+
+    def facts(architecture):
+        return [architecture.layer_specs, *(each for name, each in vars(architecture).items() if name != "hf")]
 
     def noticed(key, value):
         try:
             changed = Architecture(plain.hf | {key: value})
+
         except UserError as error:
-            return key in str(error)
-        return key in "".join(changed.notices) or vars(changed) | {"hf": None} != vars(plain) | {"hf": None}
+            return key in str(error) or key in plain.family.aliases
+        obeyed = keys.obeyed(changed.hf, plain.family).get(key) == value and changed.hf != plain.hf
+        return key in "".join(changed.notices) or facts(changed) != facts(plain) or (obeyed and key in need_another)
 
     names = keys_that_transformers_reads(config_class)
     assert {"is_causal", "layer_types", "problem_type", "hidden_size"} <= names
@@ -83,14 +92,11 @@ def test_every_key_that_transformers_reads_is_obeyed_named_or_refused(model_type
     ] == []
     # An unknown key is named as having no effect, which would be false of a field.
     declared = {each.name for each in fields(config_class)} - idle - {"rope_parameters"}
-    assert declared <= {*keys.obeyed(dict.fromkeys(declared), plain.family), *plain.family.refused} | {
-        "is_encoder_decoder",
-        "problem_type",
-    }
+    accepted = {*keys.obeyed(dict.fromkeys(declared), plain.family), *plain.family.refused, *plain.family.aliases}
+    assert declared <= accepted | {"is_encoder_decoder", "problem_type"}
     theirs = config_class()
-    for key, value in plain.family.defaults.items():
-        assert value == (theirs.rope_parameters[key] if key == "rope_theta" else getattr(theirs, key)), key
-    assert Architecture(theirs.to_dict() | {"sliding_window": None}).notices == []
+    assert facts(Architecture(theirs.to_dict())) == facts(Architecture(plain.hf | {"id2label": theirs.id2label}))
+    assert Architecture(theirs.to_dict()).notices == []
     assert {*transformers.GenerationConfig._get_default_generation_params()} <= {*keys.GENERATION_KEYS}
 
 
@@ -109,7 +115,12 @@ def test_every_key_that_transformers_reads_is_obeyed_named_or_refused(model_type
         ("llama", {"tie_word_embeddings": "false"}, "Give true or false"),
         ("llama", {"rms_norm_eps": "1e-5"}, "rms_norm_eps is '1e-5'"),
         ("llama", {"pad_token_id": 67}, "not among its 67 tokens"),
-        ("llama", {"model_type": "mistral"}, "sliding_window is 4096"),
+        ("llama", {"model_type": "gemma2"}, "does not train models with caps on attention scores"),
+        ("llama", {"model_type": "qwen2", "layer_types": ["full_attention"]}, "for each of its 4 layers"),
+        ("llama", {"model_type": "gemma3_text", "final_logit_softcapping": 30}, "a cap on the logits"),
+        ("llama", {"model_type": "mixtral", "num_experts_per_tok": 9}, "it has 8 experts"),
+        ("llama", {"model_type": "granite", "residual_multiplier": "2"}, "Give a number"),
+        ("llama", {"rope_scaling": {"type": "longrope", "short_factor": [1], "long_factor": [1]}}, "a list of 4"),
         ("bert_classes", {"id2label": {"1": "a", "2": "b"}}, "id2label"),
     ],
 )
@@ -143,7 +154,6 @@ def test_the_rarer_keys_that_are_obeyed(zoo):
     assert_same_logits(zoo, "llama3", edited(zoo, "llama3", original_max_position_embeddings=8))
     mistral = edited(zoo, "llama", model_type="mistral", sliding_window=None)
     model = transformers.MistralForCausalLM.from_pretrained(mistral)
-    model.config.model_type = "llama"  # by which the oracle knows to shift the labels
     assert_same_logits(zoo, "llama", mistral, model)
     assert len(Architecture({"model_type": "bert", "num_labels": 3}).labels) == 3
     published = {"is_llama_config": True, "rope_interleaved": False, "_num_labels": 9, "unk_token_id": 3, "top_k": 5}

@@ -90,8 +90,8 @@ def test_llama3_scaling_in_the_older_spelling_on_64_tokens(zoo, tmp_path):
         )
         assert_matches(run, load("llama3", zoo.folder("llama3")))
 
-    (folder / "config.json").write_text(json.dumps(config | {"rope_scaling": {"type": "yarn", "factor": 2}}))
-    with pytest.raises(UserError, match="RoPE scaling is yarn"):
+    (folder / "config.json").write_text(json.dumps(config | {"rope_scaling": {"type": "proportional", "factor": 2}}))
+    with pytest.raises(UserError, match="RoPE scaling is proportional"):
         load_config(zoo.config("llama3"), [f"model.pretrained={folder}"])
 
 

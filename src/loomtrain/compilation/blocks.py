@@ -19,6 +19,7 @@ from loomtrain.parallel.mesh import Mesh
 from loomtrain.utils import console, torch_private
 
 _LONG = torch_private.LONG_SUM
+_UNEVEN = "whether the shards differ in size"
 _BLOCK_FIELDS = """model_type hidden_size ffn_size heads kv_heads head_size activation norm_eps attention_bias mlp_bias
     hidden_dropout ffn_dropout"""
 
@@ -48,7 +49,9 @@ class BlockHalf:
 def wrap_block_halves(model: Model, shape: BatchShape, call: Callable[..., Any]) -> None:
     """Make the blocks run `call(half, eager method, *inputs)` in place of each half."""
     for layer, block in model.blocks.items():
-        selects_labels = shape.sparse_labels and not shape.static and int(layer) == model.architecture.layers - 1
+        last = int(layer) == model.architecture.layers - 1
+        narrows = last and not (model.pools or model.architecture.layer_specs[-1].sparse)
+        selects_labels = narrows and shape.sparse_labels and not shape.static
         for name, varies in (("pre_attention", not shape.fixed), ("post_attention", selects_labels or not shape.fixed)):
             half = BlockHalf(name, varies, shape.multiple)
             setattr(block, half.name, partial(call, half, getattr(block, half.name)))
@@ -79,6 +82,8 @@ def cache_for(config: Config, model: Model, shape: BatchShape, mesh: Mesh, dtype
         "LoRA": to_plain(config.model_alignment_strategy.peft),
         **{f"the model's {name}": getattr(model.architecture, name) for name in _BLOCK_FIELDS.split()},
     }
+    if model.architecture.ffn_size % mesh.tp.size or max(model.architecture.kv_heads, mesh.tp.size) % mesh.tp.size:
+        cache_key[_UNEVEN] = True
     return GraphCache(config.compiler_cache_url, cache_key)
 
 
@@ -87,7 +92,8 @@ class Compiler:
 
     def __init__(self, config: Config, cache: GraphCache, mesh: Mesh) -> None:
         self.config, self.cache, self.device = config, cache, mesh.device
-        first = mesh.tp.rank == mesh.dp.rank == 0  # the others of a stage compile the same
+        # The other ranks of a stage compile the same, unless their shards differ in size.
+        first = mesh.cp.rank == mesh.dp.rank == 0 and (mesh.tp.rank == 0 or _UNEVEN in cache.cache_key)
         self.uses_cache = self.device.compile_backend == "inductor"  # a vendor's compiler has its own
         self.publishes = first and self.uses_cache
         self.works, self.misses, self.tp = True, 0, mesh.tp_cpu

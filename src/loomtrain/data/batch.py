@@ -24,6 +24,7 @@ class Sequence:
     positions: np.ndarray | None = None  # where they do not simply count up
     number: int = 0  # lets a task identify it in the loss
     targets: np.ndarray | None = None  # real numbers: a row for each position that has a label
+    weight: float | None = None  # its share of the loss's count, where that is not its number of labels
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class MicroBatch:
     positions: torch.Tensor
     types: torch.Tensor
     lengths: list[int]  # of the sequences, padding included
+    weights: list[float]  # of those: each one's share of the loss's count
     real_tokens: int
     label_positions: torch.Tensor | None  # the positions that reach the head; None for all
     labels: torch.Tensor  # one for each of those
@@ -92,6 +94,7 @@ def collate(sequences: list[Sequence], shape: BatchShape, device: torch.device) 
         positions=to_device(positions, device),
         types=to_device(types, device),
         lengths=lengths,
+        weights=[int((part.labels != IGNORE).sum()) if part.weight is None else part.weight for part in parts],
         real_tokens=sum(len(sequence.tokens) for sequence in sequences),
         label_positions=label_positions,
         labels=to_device(labels, device),

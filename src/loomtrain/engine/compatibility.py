@@ -9,9 +9,6 @@ from loomtrain.engine.inputs import lora_of
 from loomtrain.engine.run import Run
 from loomtrain.errors import UserError
 
-# What may differ without changing what the weights compute in validation.
-_HARMLESS = {"hf", "family", "init_std", "scaled_init", "max_positions", "longest_input", "pad_id", "labels"}
-
 
 def data_state(run: Run) -> dict[str, Any]:
     digests = {name: each for name, each in run.task.digests.items() if name.startswith("train")}
@@ -42,7 +39,8 @@ def lora_settings(run: Run) -> dict[str, Any] | None:
 
 def require_same_adapter(run: Run, checkpoint: Checkpoint) -> None:
     def essence(lora: dict[str, Any] | None) -> str:
-        return json.dumps(lora and {name: lora[name] for name in ("rank", "alpha", "bias", "targets")})
+        names = "rank", "alpha", "bias", "targets", "whole"
+        return json.dumps(lora and {name: lora[name] for name in names if lora.get(name)})
 
     if (theirs := essence(checkpoint.state["model"].get("lora"))) != (ours := essence(lora_settings(run))):
         raise UserError(
@@ -65,15 +63,10 @@ def require_same_classes(run: Run, checkpoint: Checkpoint) -> None:
 
 def model_differences(run: Run, checkpoint: Checkpoint) -> list[str]:
     """Those that change what the model computes, even if every tensor fits."""
-    theirs = vars(checkpoint.architecture)
     return [
-        f"{name} is {theirs[name]} there and {value} here"
-        for name, value in vars(run.task.architecture).items()
-        if name not in _HARMLESS
-        and not name.endswith("dropout")
-        and isinstance(value, int | float | str | dict | None)
-        and theirs[name] != value
-        and not (name == "tied" and theirs[name])
+        f"{name} is {theirs} there and {ours} here"
+        for name, (ours, theirs) in run.task.architecture.differences(checkpoint.architecture).items()
+        if not (name == "tied" and theirs)
     ]
 
 

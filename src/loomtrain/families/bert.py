@@ -1,7 +1,10 @@
 """BERT."""
 
-from loomtrain.families.family import Family, Head
+from loomtrain.families.family import Family, Keys
+from loomtrain.families.llama import sizes
 
+POST_NORM = {"norm": "layer", "norm_position": "post", "gated_mlp": False, "learned_positions": True}
+POST_NORM |= {"attention_bias": True, "output_bias": True, "mlp_bias": True}
 BODY = {
     "embed.tokens": "embeddings.word_embeddings",
     "embed.positions": "embeddings.position_embeddings",
@@ -16,17 +19,21 @@ BODY = {
     "blocks.*.mlp.down": "encoder.layer.*.output.dense",
     "blocks.*.mlp_norm": "encoder.layer.*.output.LayerNorm",
 }
+
+
+def classifier_dropout(keys: Keys) -> float:
+    return (
+        (keys["hidden_dropout_prob"] or 0.0) if keys.get("classifier_dropout") is None else keys["classifier_dropout"]
+    )
+
+
 BERT = Family(
+    model_type="bert",
+    name="Bert",
     causal=False,
-    gated_mlp=False,
-    defaults={
-        "vocab_size": 30522,
-        "hidden_size": 768,
-        "intermediate_size": 3072,
-        "num_hidden_layers": 12,
-        "num_attention_heads": 12,
+    defaults=sizes(30522, 768, 3072, 12, 12, 512)
+    | {
         "hidden_act": "gelu",
-        "max_position_embeddings": 512,
         "layer_norm_eps": 1e-12,
         "tie_word_embeddings": True,
         "hidden_dropout_prob": 0.1,
@@ -34,16 +41,15 @@ BERT = Family(
         "type_vocab_size": 2,
         "pad_token_id": 0,
     },
-    optional=("classifier_dropout",),
+    optional=(),
     refused={
         "is_causal": ((None, False), "causal attention"),
         "is_decoder": ((None, False), "causal attention"),
         "add_cross_attention": ((None, False), "cross-attention"),
         "position_embedding_type": ((None, "absolute"), "relative positions"),
     },
-    norm_eps_key="layer_norm_eps",
-    attention_dropout_key="attention_probs_dropout_prob",
-    classes={Head.LM: "BertForMaskedLM", Head.CLASSIFICATION: "BertForSequenceClassification"},
+    renamed={"rms_norm_eps": "layer_norm_eps", "attention_dropout": "attention_probs_dropout_prob"},
+    features=lambda keys: POST_NORM | {"token_classifier_dropout": classifier_dropout(keys)},
     prefix="bert.",
     modules={
         **{ours: f"bert.{theirs}" for ours, theirs in BODY.items()},
@@ -52,8 +58,8 @@ BERT = Family(
         "head.output": "cls.predictions.decoder",
         "head.pooler": "bert.pooler.dense",
         "head.classifier": "classifier",
+        "head.token_classifier": "classifier",
     },
     lora_targets=("query", "value"),
-    classifier_modules=("pooler", "classifier"),
     lm_bias="cls.predictions.bias",
 )

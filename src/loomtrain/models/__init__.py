@@ -7,14 +7,15 @@ from loomtrain.families.family import Head
 from loomtrain.models.base import Model
 from loomtrain.models.decoder import Decoder
 from loomtrain.models.encoder import Encoder
+from loomtrain.models.experts import SparseDecoder
 from loomtrain.models.lora import Lora, apply_lora
 
 __all__ = ["Model", "create"]
 
 
 def create(a: Architecture, head: Head, lora: Lora | None = None, **options: Any) -> Model:
-    """A model on the meta device: shapes without weights. `options` are `tp` and `kernels`."""
-    model = (Decoder if a.causal else Encoder)(a, head, **options)
+    """A model on the meta device: shapes without weights. `options` are `tp`, `cp`, `ep` and `kernels`."""
+    model = (SparseDecoder if a.experts else Decoder if a.causal else Encoder)(a, head, **options)
     if lora:
         apply_lora(model, lora)
     return model

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from loomtrain.models.layers import meta_parameter
-from loomtrain.models.linear import TensorParallel
+from loomtrain.models.parallelism import TensorParallel
 
 
 class Embedding(nn.Module):

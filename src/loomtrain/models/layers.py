@@ -1,4 +1,4 @@
-"""Norms, dropout and attention. Activations are (tokens, width): there is no batch dimension."""
+"""Activation functions, dropout and attention. Activations are (tokens, width): there is no batch dimension."""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,12 +16,18 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "gelu_new": partial(functional.gelu, approximate="tanh"),
     "gelu_pytorch_tanh": partial(functional.gelu, approximate="tanh"),
+    "gelu_fast": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
+    "tanh": torch.tanh,
 }
 
 
 def meta_parameter(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape, device="meta"))
+
+
+def scaled(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else x * factor
 
 
 class Checkpointable(nn.Module):
@@ -50,33 +56,12 @@ class Dropout(nn.Module):
         return self.kernel(x, self.rate) if self.training and self.rate else x
 
 
-class LayerNorm(nn.Module):
-    def __init__(self, width: int, eps: float) -> None:
-        super().__init__()
-        self.weight, self.bias, self.eps = meta_parameter(width), meta_parameter(width), eps
-
-    def forward(self, x: Tensor) -> Tensor:
-        return functional.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
-
-
-class RMSNorm(Checkpointable):
-    checkpoint_name = "LlamaRMSNorm"
-
-    def __init__(self, width: int, eps: float) -> None:
-        super().__init__()
-        self.weight, self.eps = meta_parameter(width), eps
-
-    def compute(self, x: Tensor) -> Tensor:
-        # As in `transformers`, the weight is applied after the result has been rounded to the input's type.
-        return self.weight * functional.rms_norm(x, self.weight.shape, eps=self.eps)
-
-
 class CoreAttention(Checkpointable):
     checkpoint_name = "CoreAttention"
 
-    def __init__(self, dropout: float) -> None:
+    def __init__(self, dropout: float, query_scale: float) -> None:
         super().__init__()
-        self.dropout = dropout
+        self.dropout, self.query_scale = dropout, query_scale
 
     def compute(self, attend: Attend, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return attend(query, key, value, self.dropout if self.training else 0.0)
+        return attend(scaled(query, self.query_scale), key, value, self.dropout if self.training else 0.0)

@@ -6,38 +6,15 @@ holds all tokens at part of the width.
 
 from typing import ClassVar
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from loomtrain.families.architecture import Architecture
+from loomtrain.families.features import LayerSpec
 from loomtrain.models.layers import Dropout, meta_parameter
-
-
-class TensorParallel:
-    """The collectives that layers call. Here they do nothing; parallel/tensor_parallel.py has the real ones."""
-
-    size = 1
-
-    def all_gather(self, local_tokens: Tensor) -> Tensor:
-        return local_tokens
-
-    def all_gather_for_loss(self, local_tokens: Tensor) -> Tensor:
-        """For a loss that every rank computes in full: only the local tokens get a gradient, so it counts once."""
-        return local_tokens
-
-    def reduce_scatter(self, partial_sums: Tensor) -> Tensor:
-        return partial_sums
-
-    def local_tokens(self, all_tokens: Tensor) -> Tensor:
-        return all_tokens
-
-    def all_reduce_sum(self, values: Tensor) -> Tensor:
-        return values
-
-    def all_reduce_max(self, values: Tensor) -> Tensor:
-        return values
-
-
-NO_TP = TensorParallel()
+from loomtrain.models.parallelism import NO_CP, NO_TP, TensorParallel  # noqa: F401
+from loomtrain.utils.arithmetic import split_range
 
 
 class Linear(nn.Module):
@@ -75,10 +52,6 @@ class ColumnParallelLinear(Linear):
         return self.add_bias(self.matmul(x if gathered else self.tp.all_gather(x)))
 
 
-class KeyValueLinear(ColumnParallelLinear):
-    """Sharded in whole heads. With more ranks than key/value heads, several ranks hold the same head."""
-
-
 class RowParallelLinear(Linear):
     shard_dims: ClassVar = {"weight": 1, "lora_a": 1}
 
@@ -89,8 +62,57 @@ class RowParallelLinear(Linear):
 class ClassifierLinear(Linear):
     """Replicated, and gives every rank the logits of all examples."""
 
+    cp = NO_CP
+
     def forward(self, x: Tensor) -> Tensor:
-        return self.tp.all_gather_for_loss(super().forward(x))
+        return self.cp.all_gather_for_loss(self.tp.all_gather_for_loss(super().forward(x)))
+
+
+class InWholeHeads:
+    """Sharded so that each key/value head stays with its query heads. The ranks' shares may then differ in size."""
+
+    kv_heads: int
+    by_kv_head = False  # it belongs to keys or values: with more ranks than heads, several ranks hold the same head
+
+    def shard_range(self, size: int, rank: int, ranks: int) -> range:
+        parts = max(self.kv_heads, ranks)
+        mine = split_range(parts, rank, ranks)
+        return range(mine.start * size // parts, mine.stop * size // parts)
+
+
+class QueryLinear(InWholeHeads, ColumnParallelLinear):
+    pass
+
+
+class KeyValueLinear(InWholeHeads, ColumnParallelLinear):
+    by_kv_head = True
+    turning: tuple[int, int] | None = None  # of how many features in a head, if only their bias can learn
+
+    def add_bias(self, y: Tensor) -> Tensor:
+        if self.bias is None or not self.turning:
+            return super().add_bias(y)
+        turned, bias = self.turning[0], self.bias.view(-1, self.turning[1])
+        return y + torch.cat([bias[:, :turned], bias[:, turned:].detach()], 1).flatten()
+
+
+class OutputLinear(InWholeHeads, RowParallelLinear):
+    pass
+
+
+def attention_projections(
+    a: Architecture, spec: LayerSpec, tp: TensorParallel
+) -> tuple[QueryLinear, KeyValueLinear, KeyValueLinear, OutputLinear]:
+    query = QueryLinear(a.hidden_size, a.heads * a.head_size, tp, a.attention_bias)
+    key, value = (KeyValueLinear(a.hidden_size, a.kv_heads * a.head_size, tp, a.attention_bias) for _ in range(2))
+    output = OutputLinear(a.heads * a.head_size, a.hidden_size, tp, a.output_bias)
+    query.kv_heads = key.kv_heads = value.kv_heads = output.kv_heads = a.kv_heads
+    # Where RoPE does not turn it, the key's bias adds the same to all of a query's scores, so its gradient is exactly
+    # zero. Computed, it would be rounding noise that differs by layout, and Adam would blow that up to full steps.
+    turned = a.rotary_size if spec.rope_theta else 0
+    if key.bias is not None and not a.qk_norm and turned < a.head_size:
+        key.bias.requires_grad_(turned > 0)
+        key.turning = (turned, a.head_size) if turned else None
+    return query, key, value, output
 
 
 def project(x: Tensor, *layers: ColumnParallelLinear) -> list[Tensor]:

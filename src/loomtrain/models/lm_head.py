@@ -10,11 +10,11 @@ from torch.nn import functional
 from loomtrain.data import IGNORE
 from loomtrain.models.embedding import VocabParallel
 from loomtrain.models.layers import meta_parameter
-from loomtrain.models.linear import TensorParallel
+from loomtrain.models.parallelism import NO_CP, TensorParallel
 
 
 class VocabParallelLinear(VocabParallel):
-    rows_per_chunk = 256
+    rows_per_chunk, cp = 256, NO_CP
 
     def __init__(self, vocab_size: int, width: int, tp: TensorParallel, bias: bool = False) -> None:
         super().__init__(vocab_size, width, tp)
@@ -28,17 +28,23 @@ class VocabParallelLinear(VocabParallel):
 class Logits:
     """Logits that are never held whole: they would be a step's largest tensor."""
 
-    hidden: Tensor
+    hidden: Tensor  # of this context-parallel rank's positions
     output: VocabParallelLinear
 
     def cross_entropy(self, labels: Tensor) -> tuple[Tensor, Tensor]:
         """The summed loss, and how many labels had the highest logit."""
-        output = self.output
-        return _CrossEntropy.apply(self.hidden, output.weight, output.bias, labels, output, torch.is_grad_enabled())
+        output, cp = self.output, self.output.cp
+        inputs = self.hidden, output.weight, output.bias, cp.local_tokens(labels), output, torch.is_grad_enabled()
+        total, hits = _CrossEntropy.apply(*inputs)
+        if cp.size > 1:
+            total, hits = cp.all_gather_for_loss(torch.stack([total, hits])[None]).sum(0)
+        return total, hits
 
     def log_probabilities(self, labels: Tensor) -> Tensor:
         """Of each label; 0 where it is ignored."""
-        return _LogProbabilities.apply(self.hidden, self.output.weight, self.output.bias, labels, self.output)
+        output, cp = self.output, self.output.cp
+        local = _LogProbabilities.apply(self.hidden, output.weight, output.bias, cp.local_tokens(labels), output)
+        return cp.all_gather_for_loss(local)
 
 
 def _softmax(hidden: Tensor, labels: Tensor, output: VocabParallelLinear) -> tuple[Tensor, Tensor, Tensor]:

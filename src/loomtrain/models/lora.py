@@ -1,18 +1,22 @@
 """LoRA: freeze a model, and give some of its blocks' matrices a low-rank update to learn."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torch import nn
 
 from loomtrain.errors import UserError, short_list
+from loomtrain.families.family import Head
 from loomtrain.models.base import Model
 from loomtrain.models.layers import meta_parameter
 from loomtrain.models.linear import Linear
 
+ALL_LINEAR = "all-linear"
 # NxDT fuses these projections, so their updates share one A.
 _FUSED = {"qkv_proj": ("query", "key", "value"), "gate_up_proj": ("gate", "up")}
-_NEW_HEAD = ("head.pooler.", "head.classifier.")
+_NEW_HEAD = ("head.pooler", "head.classifier", "head.token_classifier")
+_KEY = "model_alignment_strategy.peft"
 
 
 @dataclass(frozen=True)
@@ -22,23 +26,25 @@ class Lora:
     dropout: float
     bias: str  # which biases learn: none, all or lora_only
     targets: str | tuple[str, ...]  # a pattern for a module's whole name, or ends of names
+    whole: tuple[str, ...] = ()  # ends of the names of modules that are trained whole
 
     def matches(self, name: str) -> list[str]:
         if isinstance(self.targets, str):
-            return [self.targets] * bool(re.fullmatch(self.targets, name))
-        return [target for target in self.targets if f".{name}".endswith(f".{target}")]
+            return [self.targets] * (self.targets == ALL_LINEAR or bool(re.fullmatch(self.targets, name)))
+        return _ends_of(name, self.targets)
 
 
 def apply_lora(model: Model, lora: Lora) -> None:
     could_learn = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+    whole = trained_whole(model, lora)
     model.requires_grad_(False)
     matched: set[str] = set()
     known: set[str] = set()
     shared: dict[str, nn.Parameter] = {}
     for name, module in model.blocks.named_modules(prefix="blocks"):
-        if not isinstance(module, Linear):
+        if not isinstance(module, Linear) or name in whole:
             continue
-        theirs = model.architecture.hugging_face_names(f"{name}.weight")[0].removesuffix(".weight")
+        theirs = their_module(model, name)
         fused = [f"{theirs.rpartition('.')[0]}.{each}" for each, parts in _FUSED.items() if name.endswith(parts)]
         known |= {each.rpartition(".")[2] for each in (theirs, *fused)}
         # The fused name counts only where the plain one does not match, so that a broad pattern means what PEFT's does.
@@ -50,12 +56,36 @@ def apply_lora(model: Model, lora: Lora) -> None:
             module.lora_b = meta_parameter(outputs, lora.rank)
             module.lora_scale, module.lora_dropout.rate = lora.alpha / lora.rank, lora.dropout
     if missing := sorted(({lora.targets} if isinstance(lora.targets, str) else set(lora.targets)) - matched):
+        experts = " Experts and their router take no adapter." * bool(model.architecture.experts)
         raise UserError(
-            f"model_alignment_strategy.peft.target_modules has {short_list(missing)}, which matches no linear layer "
-            f"of a block. Use {short_list(sorted(known), 12)}."
+            f"{_KEY}.target_modules has {short_list(missing)}, which matches no frozen linear layer of a block."
+            f"{experts} Use {short_list(sorted(known), 12)}, or {ALL_LINEAR}."
         )
     for name, parameter in model.named_parameters():
-        adapted = getattr(model.get_submodule(name.rpartition(".")[0]), "lora_b", None) is not None
+        owner = name.rpartition(".")[0]
+        adapted = getattr(model.get_submodule(owner), "lora_b", None) is not None
         bias = name.endswith(".bias") and (lora.bias == "all" or (lora.bias == "lora_only" and adapted))
-        if name in could_learn and (bias or name.startswith(_NEW_HEAD)):
+        if name in could_learn and (bias or owner in whole):
             parameter.requires_grad_(True)
+
+
+def trained_whole(model: Model, lora: Lora) -> list[str]:
+    """Our modules that LoRA leaves to learn: those that were asked for, what is tied to them, and a new head."""
+    owners = [[name.rpartition(".")[0] for name in names] for names in model.aliases().values()]
+    theirs = {name: their_module(model, name) for names in owners for name in names if ".experts." not in name}
+    if missing := set(lora.whole) - {end for each in theirs.values() for end in _ends_of(each, lora.whole)}:
+        raise UserError(
+            f"{_KEY}.modules_to_save has {short_list(sorted(missing))}, which the model lacks. "
+            f"Use {short_list(dict.fromkeys(each.rpartition('.')[2] for each in theirs.values()), 20)}."
+        )
+    new = _NEW_HEAD if model.head_kind is not Head.LM else ()
+    chosen = {name for name, each in theirs.items() if name in new or _ends_of(each, lora.whole)}
+    return list(dict.fromkeys(name for names in owners if chosen & {*names} for name in names))
+
+
+def their_module(model: Model, name: str) -> str:
+    return model.architecture.hugging_face_names(f"{name}.weight")[0].removesuffix(".weight")
+
+
+def _ends_of(name: str, ends: Iterable[str]) -> list[str]:
+    return [end for end in ends if f".{name}".endswith(f".{end}")]

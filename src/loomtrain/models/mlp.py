@@ -4,34 +4,36 @@ from torch import Tensor, nn
 
 from loomtrain.families.architecture import Architecture
 from loomtrain.models.layers import ACTIVATIONS, Checkpointable, Dropout
-from loomtrain.models.linear import ColumnParallelLinear, RowParallelLinear, TensorParallel, project
+from loomtrain.models.linear import ColumnParallelLinear, RowParallelLinear, project
+from loomtrain.models.parallelism import TensorParallel
 
 
-def create_mlp(a: Architecture, tp: TensorParallel, bias: bool) -> nn.Module:
-    return (GatedMLP if a.family.gated_mlp else MLP)(a, tp, bias)
+def create_mlp(a: Architecture, tp: TensorParallel) -> nn.Module:
+    return (GatedMLP if a.gated_mlp else MLP)(a, tp)
 
 
 class MLP(Checkpointable):
     checkpoint_name = "LlamaMLP"
 
-    def __init__(self, a: Architecture, tp: TensorParallel, bias: bool) -> None:
+    def __init__(self, a: Architecture, tp: TensorParallel) -> None:
         super().__init__()
-        self.up = ColumnParallelLinear(a.hidden_size, a.ffn_size, tp, bias)
-        self.down = RowParallelLinear(a.ffn_size, a.hidden_size, tp, bias)
+        self.up = ColumnParallelLinear(a.hidden_size, a.ffn_size, tp, a.mlp_bias)
+        self.down = RowParallelLinear(a.ffn_size, a.hidden_size, tp, a.mlp_bias)
         self.activation = ACTIVATIONS[a.activation]
+        self.dropout = Dropout(a.ffn_dropout)
 
     def compute(self, x: Tensor) -> Tensor:
-        return self.down(self.activation(self.up(x)))
+        return self.down(self.dropout(self.activation(self.up(x))))
 
 
 class GatedMLP(Checkpointable):
     checkpoint_name = "LlamaMLP"
 
-    def __init__(self, a: Architecture, tp: TensorParallel, bias: bool) -> None:
+    def __init__(self, a: Architecture, tp: TensorParallel) -> None:
         super().__init__()
-        self.gate = ColumnParallelLinear(a.hidden_size, a.ffn_size, tp, bias)
-        self.up = ColumnParallelLinear(a.hidden_size, a.ffn_size, tp, bias)
-        self.product = GatedProduct(a, tp, bias)
+        self.gate = ColumnParallelLinear(a.hidden_size, a.ffn_size, tp, a.mlp_bias)
+        self.up = ColumnParallelLinear(a.hidden_size, a.ffn_size, tp, a.mlp_bias)
+        self.product = GatedProduct(a, tp)
 
     def compute(self, x: Tensor) -> Tensor:
         return self.product(*project(x, self.gate, self.up))
@@ -42,11 +44,11 @@ class GatedProduct(Checkpointable):
 
     checkpoint_name = "ActivationMultiplyMLP"
 
-    def __init__(self, a: Architecture, tp: TensorParallel, bias: bool) -> None:
+    def __init__(self, a: Architecture, tp: TensorParallel) -> None:
         super().__init__()
         self.activation = ACTIVATIONS[a.activation]
         self.dropout = Dropout(a.ffn_dropout)
-        self.down = RowParallelLinear(a.ffn_size, a.hidden_size, tp, bias)
+        self.down = RowParallelLinear(a.ffn_size, a.hidden_size, tp, a.mlp_bias)
 
     def compute(self, gate: Tensor, up: Tensor) -> Tensor:
         return self.down(self.dropout(self.activation(gate) * up))

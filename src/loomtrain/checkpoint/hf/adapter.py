@@ -8,49 +8,45 @@ from torch import Tensor
 
 from loomtrain import models
 from loomtrain.checkpoint.hf.load import Pretrained, match_pretrained
+from loomtrain.checkpoint.hf.names import their_tensors
 from loomtrain.checkpoint.hf.shared_folder import Write
 from loomtrain.checkpoint.hf.write import LazyTensor, json_bytes, model_config, write_file, write_safetensors
 from loomtrain.checkpoint.state import Checkpoint
 from loomtrain.errors import UserError
 from loomtrain.families.architecture import Architecture
 from loomtrain.families.family import Head
-from loomtrain.models.lora import Lora
+from loomtrain.families.keys import exported
+from loomtrain.models.lora import Lora, their_module, trained_whole
 from loomtrain.utils import console
 from loomtrain.utils.hub import model_file, read_json
 
-_RENAMED = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight"}
-# Of an Architecture. Any other difference from the base's changes what the model computes.
-_FREE = ("hf", "notices", "labels", "tied", "init_std", "scaled_init", "pad_id", "max_positions", "longest_input")
+_TASK_TYPES = {Head.CLASSIFICATION: "SEQ_CLS", Head.TOKEN_CLASSIFICATION: "TOKEN_CLS"}
 
 
 def adapter_writes(
     checkpoint: Checkpoint, model: models.Model, lora: Lora, read: Callable[[str], Tensor]
 ) -> list[Write]:
-    architecture, classifies = model.architecture, model.head_kind is Head.CLASSIFICATION
-    family, plain = architecture.family, models.create(architecture, model.head_kind)
-
-    def module_of(name: str) -> str:
-        return architecture.hugging_face_names(name)[0].rpartition(".")[0]
-
+    family, plain = model.architecture.family, models.create(model.architecture, model.head_kind)
     base = _base(checkpoint, plain)
     # A matrix that the base lacks was drawn from the run's seed, and `transformers` would draw another.
     new = [name for name, each in plain.named_parameters() if base and name not in base.found and each.ndim > 1]
-    whole = list(family.classifier_modules) if classifies else list(map(module_of, new))
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    targets = [module_of(name) for name in parameters if name.endswith(".lora_b")]
+    targets = [
+        their_module(model, name) for name, each in model.named_modules() if getattr(each, "lora_b", None) is not None
+    ]
+    ours = *trained_whole(plain, lora), *(name.rpartition(".")[0] for name in new)
+    whole = [each for each in dict.fromkeys(their_module(model, name) for name in ours) if each not in targets]
     tensors = {}
-    for name, parameter in parameters.items():
-        module, _, leaf = architecture.hugging_face_names(name)[0].rpartition(".")
-        if module in targets:
-            leaf = _RENAMED.get(leaf, f"base_layer.{leaf}")
-        if parameter.requires_grad or module in whole:
-            tensors[f"base_model.model.{module}.{leaf}"] = LazyTensor(parameter.shape, partial(read, name))
+    for theirs, stored in their_tensors(model, tied_copies=True).items():
+        module, _, leaf = theirs.rpartition(".")
+        if module in whole or any(model.get_parameter(part.name).requires_grad for part in stored.parts):
+            key = f"{module}.base_layer.{leaf}" if module in targets else theirs
+            tensors[f"base_model.model.{key}"] = LazyTensor(stored.shape, partial(stored.make, read))
 
     problem = _difference(base.source, plain) if base else "its frozen weights are not those of a Hugging Face model"
     if problem:
         console.say(f"The adapter names no base model, as {problem}. Use the merged model.")
-    task_type = "SEQ_CLS" if classifies else "CAUSAL_LM" if family.causal else None
-    auto_class = {"parent_library": "transformers", "base_model_class": family.classes[model.head_kind]}
+    task_type = _TASK_TYPES.get(model.head_kind, "CAUSAL_LM" if family.causal else None)
+    auto_class = {"parent_library": "transformers", "base_model_class": family.class_name(model.head_kind)}
     settings: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": task_type,
@@ -60,8 +56,9 @@ def adapter_writes(
         "lora_alpha": lora.alpha,
         "lora_dropout": lora.dropout,
         "bias": lora.bias,
-        "target_modules": targets,
-        "modules_to_save": whole or None,
+        "target_modules": list(dict.fromkeys(targets)),
+        "fan_in_fan_out": family.transposed,
+        "modules_to_save": _outermost(whole) or None,
     }
     # Under the name config.json, it would make `transformers` look for a whole model here.
     config = model_config(plain, checkpoint.state["model"]["dtype"])
@@ -70,6 +67,11 @@ def adapter_writes(
         partial(write_file, "adapter_config.json", json_bytes(settings)),
         partial(write_file, "model_config.json", json_bytes(config)),
     ]
+
+
+def _outermost(modules: list[str]) -> list[str]:
+    """PEFT saves a classifier's `classifier` unasked, and cannot also save the modules inside that."""
+    return list(dict.fromkeys("classifier" if each.startswith("classifier.") else each for each in modules))
 
 
 def _base(checkpoint: Checkpoint, plain: models.Model) -> Pretrained | None:
@@ -97,16 +99,16 @@ def _difference(source: str, plain: models.Model) -> str | None:
     if not (path := model_file(source, "config.json")):
         return f"{source} has no config.json"
     ours, theirs = plain.architecture, Architecture(read_json(path), checked=False)
-    values = vars(ours).items()
-    if any(value != getattr(theirs, key) for key, value in values if key not in _FREE and "dropout" not in key):
+    if ours.differences(theirs).keys() - {"tied"}:
         return f"the run changed the architecture of {source}"
-    if plain.head_kind is not Head.CLASSIFICATION:
+    if plain.head_kind is Head.LM:
         return None
+    kind = exported(ours.hf, ours.family).get("problem_type", "single_label_classification")
     unnamed = ours.labels == theirs.labels or all(
         name in (str(i), f"LABEL_{i}") for i, name in enumerate(theirs.labels)
     )
-    if not unnamed or theirs.hf.get("problem_type") not in (None, "single_label_classification"):
+    if not unnamed or theirs.hf.get("problem_type") not in (None, kind):
         return f"{source} has other classes"
-    if ours.causal and theirs.pad_id not in (None, ours.pad_id):
+    if ours.causal and plain.head_kind is Head.CLASSIFICATION and theirs.pad_id not in (None, ours.pad_id):
         return f"{source} has another padding token, which decides the position that is classified"
     return None

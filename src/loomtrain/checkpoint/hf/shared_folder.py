@@ -33,6 +33,6 @@ def write_together(out: Path, prepare: Callable[[], Sequence[Write]], group: Gro
         group.all_succeed(stack.close)
 
 
-def _fenced(write: Write, folder: Path) -> None:
+def _fenced(write: Write, folder: Path) -> object:
     fencing.exit_if_replaced()
-    write(folder)
+    return write(folder)

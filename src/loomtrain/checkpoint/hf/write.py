@@ -1,15 +1,17 @@
 """Writing a Hugging Face folder's files, a tensor at a time."""
 
 import json
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from loomtrain.checkpoint.hf.names import their_tensors
 from loomtrain.checkpoint.hf.shared_folder import Write
 from loomtrain.checkpoint.tensors import raw_bytes
 from loomtrain.families.keys import exported
@@ -24,7 +26,7 @@ _DTYPES = {"float32": (torch.float32, "F32"), "bfloat16": (torch.bfloat16, "BF16
 class LazyTensor:
     """A tensor that is made only when it is written."""
 
-    shape: torch.Size
+    shape: tuple[int, ...]
     make: Callable[[], Tensor]
 
 
@@ -32,13 +34,14 @@ def model_writes(model: Model, make: Callable[[str], Tensor], dtype: str, shard_
     """One for each file of the config and weights of a meta model, whose parameters `make` gives by name."""
     shards: list[dict[str, LazyTensor]] = [{}]
     filled = total = 0
-    for name, parameter in model.named_parameters():
-        size = parameter.numel() * _DTYPES[dtype][0].itemsize
+    make = lru_cache(1)(make)  # the experts' tensors are parts of one parameter
+    for theirs, stored in their_tensors(model).items():
+        size = math.prod(stored.shape) * _DTYPES[dtype][0].itemsize
         if filled and filled + size > shard_bytes:
             shards.append({})
             filled = 0
-        tensor = LazyTensor(parameter.shape, partial(make, name))
-        shards[-1] |= dict.fromkeys(model.architecture.hugging_face_names(name), tensor)
+        _, *copies = model.architecture.hugging_face_names(stored.parts[0].name)
+        shards[-1] |= dict.fromkeys([theirs, *copies], LazyTensor(stored.shape, partial(stored.make, make)))
         filled, total = filled + size, total + size
 
     files = [f"model-{number:05}-of-{len(shards):05}.safetensors" for number in range(1, len(shards) + 1)]
@@ -54,7 +57,7 @@ def model_writes(model: Model, make: Callable[[str], Tensor], dtype: str, shard_
 def model_config(model: Model, dtype: str) -> dict[str, Any]:
     family = model.architecture.family
     return exported(model.architecture.hf, family) | {
-        "architectures": [family.classes[model.head_kind]],
+        "architectures": [family.class_name(model.head_kind)],
         "dtype": dtype,
     }
 
@@ -75,7 +78,7 @@ def write_safetensors(file_name: str, tensors: dict[str, LazyTensor], dtype: str
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, tensor in tensors.items():
-        start, end = end, end + tensor.shape.numel() * kind.itemsize
+        start, end = end, end + math.prod(tensor.shape) * kind.itemsize
         header[name] = {"dtype": code, "shape": tensor.shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)

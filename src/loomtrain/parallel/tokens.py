@@ -1,0 +1,74 @@
+"""All-gather and reduce-scatter along the tokens. Each is the other's gradient."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from loomtrain.collectives.group import Group
+from loomtrain.models.parallelism import TokenParallel
+from loomtrain.parallel.mesh import Mesh
+
+
+class _WithGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, forward: Any, backward: Any) -> Tensor:
+        ctx.collective = backward
+        return forward(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.collective(grad), None, None
+
+
+def with_gradient(x: Tensor, forward: Callable[[Tensor], Tensor], backward: Callable[[Tensor], Tensor]) -> Tensor:
+    return _WithGradient.apply(x, forward, backward)
+
+
+def all_to_all(group: Group, sent: list[int], received: list[int], rows: Tensor) -> Tensor:
+    """`sent` and `received` count the rows for each rank."""
+    result = rows.new_empty(sum(received), *rows.shape[1:])
+    if type(rows) is Tensor:  # a run on fake tensors has no other ranks
+        dist.all_to_all_single(result, rows.contiguous(), received, sent, group=group.handle)
+    return result
+
+
+class GroupOfTokens(TokenParallel):
+    def __init__(self, mesh: Mesh, group: Group, reduce_in_fp32: bool = False) -> None:
+        self.group, self.size, self.reduce_in_fp32 = group, group.size, reduce_in_fp32
+        self.collectives = mesh.device.collectives(group)
+
+    def all_gather(self, local_tokens: Tensor) -> Tensor:
+        return with_gradient(local_tokens, self.gathered, self.scattered)
+
+    def reduce_scatter(self, partial_sums: Tensor) -> Tensor:
+        return with_gradient(partial_sums, self.scattered, self.gathered)
+
+    def all_gather_for_loss(self, local_tokens: Tensor) -> Tensor:
+        parts = list(self.all_gather(local_tokens.detach()).chunk(self.size))
+        parts[self.group.rank] = local_tokens
+        return torch.cat(parts)
+
+    def local_tokens(self, all_tokens: Tensor) -> Tensor:
+        return all_tokens.chunk(self.size)[self.group.rank]
+
+    def all_reduce_sum(self, values: Tensor) -> Tensor:
+        return self.group.all_reduce(values)
+
+    def all_reduce_max(self, values: Tensor) -> Tensor:
+        return self.group.all_reduce(values, dist.ReduceOp.MAX)
+
+    # These two have no gradient.
+
+    def gathered(self, x: Tensor) -> Tensor:
+        whole = x.new_empty(self.size * len(x), *x.shape[1:])
+        parts = whole.view(self.size, *x.shape)
+        parts[self.group.rank] = x
+        self.collectives.all_gather(parts)
+        return whole
+
+    def scattered(self, x: Tensor) -> Tensor:
+        parts = (x.float() if self.reduce_in_fp32 else x).contiguous().unflatten(0, (self.size, -1))
+        return self.collectives.reduce_scatter(parts).to(x.dtype)
