@@ -60,7 +60,8 @@ def snapshot(run: Run, train_state: TrainState, with_optimizer: bool = True) -> 
 def describe(run: Run, train_state: TrainState) -> tuple[dict[str, Any], dict[str, bytes]]:
     """A checkpoint's state.json and its other small files."""
     dtype = str(run.dtype).removeprefix("torch.")
-    model = {"config": run.task.architecture.hf, "classifies": run.task.head is Head.CLASSIFICATION, "dtype": dtype}
+    head = {"head": run.task.head.name, "classifies": run.task.head is Head.CLASSIFICATION}
+    model = {"config": run.task.architecture.hf, **head, "dtype": dtype}
     state = asdict(train_state) | {
         "data": {"consumed": run.sampler.consumed(train_state.step)} | data_state(run),
         "model": model | {"lora": lora_settings(run), "base": run.base},
