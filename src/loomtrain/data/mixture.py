@@ -60,6 +60,9 @@ class Mixture(Concatenation):
             row = Shuffle(size, derive_seed(self.seed, "source", first, passes))[row]
         return passes * len(self) + self.starts[first] + row
 
+    def source_of(self, index: int) -> Weighted:
+        return self.sources[bisect_right(self.starts, index % len(self)) - 1]
+
     def __getitem__(self, index: int) -> Columns:
         """The column `index` is the same in every pass."""
         index %= len(self)
