@@ -21,7 +21,7 @@ from loomtrain.data import Rows
 from loomtrain.engine.datasets import new_task, read_data
 from loomtrain.errors import short_list
 from loomtrain.families.family import Head
-from loomtrain.models.lora import Lora
+from loomtrain.models.lora import Lora, their_module
 from loomtrain.tasks.base import Task
 
 
@@ -86,12 +86,21 @@ def _pretrained(source: str, task: Task) -> Pretrained:
 
 def _check_lora(task: Task, lora: Lora, pretrained: Pretrained | None) -> None:
     model = models.create(task.architecture, task.head, lora)  # refuses targets that it lacks
+    if not pretrained:
+        return
     frozen = [name for name, each in model.named_parameters() if not each.requires_grad and each.ndim > 1]
-    if random := [name for name in frozen if pretrained and name not in pretrained.found]:
-        names = short_list(task.architecture.hugging_face_names(name)[0] for name in random)
+    if random := [task.architecture.hugging_face_names(name)[0] for name in frozen if name not in pretrained.found]:
         task.notices.append(
-            f"Warning: LoRA does not train {names}, which stays random. Start from a model that has this head, or "
-            "set model_alignment_strategy.peft=null."
+            f"Warning: LoRA does not train {short_list(random)}, which stays random. Start from a model that has "
+            "this head, or set model_alignment_strategy.peft=null."
+        )
+    embedding = "embed.tokens.weight"
+    if embedding in frozen and pretrained.found[embedding].stored_rows < task.architecture.vocab_size:
+        modules = ["embed.tokens", *["head.output"] * (task.head is Head.LM)]
+        names = dict.fromkeys([*lora.whole, *(their_module(model, name).rpartition(".")[2] for name in modules)])
+        task.notices.append(
+            "Warning: LoRA does not train the rows of the new tokens. "
+            f"Set model_alignment_strategy.peft.modules_to_save=[{','.join(names)}]"
         )
 
 
@@ -100,4 +109,4 @@ def lora_of(task: Task) -> Lora | None:
         return None
     dropout = peft.lora_dropout if task.config.model.dropout is None else task.config.model.dropout
     targets = peft.target_modules or task.architecture.family.lora_targets
-    return Lora(peft.lora_rank, peft.lora_alpha, dropout, peft.lora_bias, targets)
+    return Lora(peft.lora_rank, peft.lora_alpha, dropout, peft.lora_bias, targets, peft.modules_to_save or ())

@@ -63,6 +63,9 @@ class Preference(ChatTask):
         dropped = np.arange(first, first + prompt - budget)
         return [each[np.delete(np.arange(len(each.tokens)), dropped)[: self.seq_length]] for each in pair]
 
+    def sequences(self, row: Columns, key: tuple[int | str, ...]) -> list[Sequence]:
+        return [replace(each, weight=0.5) for each in super().sequences(row, key)]
+
     def loss(self, outputs: Logits, batch: MicroBatch) -> Loss:
         answers = batch.static.rows if batch.static else max(len(batch.numbers), 2)  # a micro-batch may be all padding
         zeros = torch.zeros(answers, device=batch.labels.device)
