@@ -17,7 +17,7 @@ from sentencepiece import sentencepiece_model_pb2
 from loomtrain import UserError
 from loomtrain.data import pieces
 from loomtrain.data.sources.source import Source
-from loomtrain.data.tokenization import token_stream
+from loomtrain.data.token_stream import token_stream
 from loomtrain.data.tokenizer import load_tokenizer, train_tokenizer, with_chat_template
 
 TEXT = "\n".join(topics.values())[:70_000]
@@ -82,6 +82,7 @@ def test_a_unigram_model_that_has_control_tokens_as_pieces_can_split_them(zoo):
 
 def test_a_long_text_has_the_tokens_that_it_has_in_one_piece(zoo, like_llama, monkeypatch):
     monkeypatch.setattr(pieces, "_LENGTH", 1000)
+    monkeypatch.setattr("loomtrain.data.tokenization._GROUP", 1000)  # so that each piece is a row
     bytewise = tokenizers.ByteLevelBPETokenizer()
     bytewise.train_from_iterator([TEXT], vocab_size=500, show_progress=False)
     transformers.PreTrainedTokenizerFast(tokenizer_object=bytewise._tokenizer).save_pretrained("bytewise")

@@ -16,6 +16,8 @@ from loomtrain.data.sampler import Shuffle
 
 Columns = dict[str, np.ndarray]
 TRUNCATED = "cut"  # in the metadata of stored caches: how many examples were truncated
+DOCUMENT_ENDS = "document_ends"  # a column of int64, each stored as two int32
+METADATA = "facts.json"
 
 
 class Rows(Protocol):
@@ -39,20 +41,20 @@ def write_token_cache(folder: Path, rows: Iterable[dict[str, Any]], metadata: di
                     files[name] = data, ends
                 raw = np.asarray(values, "<i4").tobytes()
                 files[name][0].write(raw)
-                if name != "types":  # which a file may or may not spell out as zeros
+                if name not in ("types", DOCUMENT_ENDS):  # a file may or may not spell out types as zeros
                     content.update(raw)
             for data, ends in files.values():
                 ends.write((data.tell() // 4).to_bytes(8, "little"))
             count, tokens = count + 1, tokens + len(row["tokens"])
             largest = max(largest, int(np.max(row["tokens"], initial=0)))
     totals = {"columns": list(files), "rows": count, "tokens": tokens, "largest_token": largest}
-    (folder / "facts.json").write_text(json.dumps(metadata | totals | {"digest": content.hexdigest()}))
+    (folder / METADATA).write_text(json.dumps(metadata | totals | {"digest": content.hexdigest()}))
 
 
 class TokenCache:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.metadata: dict[str, Any] = json.loads((folder / "facts.json").read_bytes())
+        self.metadata: dict[str, Any] = json.loads((folder / METADATA).read_bytes())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TokenCache, (self.folder,)  # a pickled memory map would be a copy
@@ -70,27 +72,6 @@ class TokenCache:
             return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype)
 
         return {name: (mapped(f"{name}.bin", "<i4"), mapped(f"{name}.idx", "<i8")) for name in self.metadata["columns"]}
-
-
-@dataclass(frozen=True)
-class TokenBlocks:
-    """A cache's tokens in blocks of one length, across its rows. The remainder is dropped."""
-
-    cache: TokenCache
-    length: int
-    before: tuple[int, ...] = ()  # special tokens around each block, within its length
-    after: tuple[int, ...] = ()
-
-    @property
-    def _inner(self) -> int:
-        return self.length - len(self.before) - len(self.after)
-
-    def __len__(self) -> int:
-        return self.cache.metadata["tokens"] // self._inner
-
-    def __getitem__(self, index: int) -> Columns:
-        inner = self.cache.columns["tokens"][0][index * self._inner : (index + 1) * self._inner]
-        return {"tokens": np.concatenate([self.before, inner, self.after], dtype=np.int32, casting="unsafe")}
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,6 @@ import numpy as np
 import xxhash
 
 from loomtrain.data.batch import IGNORE
-from loomtrain.data.pieces import joins_cleanly, pieces
 from loomtrain.data.sources.readers import Row
 from loomtrain.data.sources.source import Source
 from loomtrain.data.token_cache import TRUNCATED, Columns, TokenCache, write_token_cache
@@ -111,33 +109,6 @@ def documents(rows: Iterable[Row], column: str) -> Iterator[tuple[str, bool]]:
             yield text, True
     if lines:
         yield "".join(lines), True
-
-
-def token_stream(
-    source: Source, column: str, tokenizer: Tokenizer, before: list[int], after: list[int], split_special_tokens: bool
-) -> TokenCache:
-    """All of the text, with `before` and `after` around each document."""
-    tokenize = partial(tokenizer.encode, split_special_tokens=split_special_tokens)
-
-    def parts(rows: Iterator[Row], corrections: list[str]) -> Iterator[tuple[str, bool]]:
-        """Version 0.1 tokenized each of these by itself."""
-        correction, previous = "a long text file is tokenized as one text", ""
-        for text, ends in documents(rows, column):
-            if previous and correction not in corrections and not joins_cleanly(previous, text, tokenize):
-                corrections.append(correction)
-            previous = "" if ends else text
-            yield text, ends
-
-    def encode(rows: Iterator[Row], metadata: dict[str, Any]) -> Iterator[Columns]:
-        starts = True
-        for group in groups(pieces(parts(rows, metadata["corrections"]), tokenize), lambda piece: len(piece.text)):
-            for piece, tokens in zip(group, tokenize([piece.text for piece in group]), strict=True):
-                tokens = tokens[piece.repeated :]
-                count_control_tokens(metadata, tokenizer, tokens, ())
-                yield {"tokens": np.array(before * starts + tokens + after * piece.ends, int)}
-                starts = piece.ends
-
-    return encoded(source, ["stream", column, tokenizer.folder.name, before, after, split_special_tokens], encode)
 
 
 def tokenized(row: Row, metadata: dict[str, Any], longest: int, labels: bool = False, framed: bool = False) -> Columns:

@@ -68,9 +68,15 @@ class Tokenizer:
 
     def encode(self, texts: list[str], split_special_tokens: bool = False) -> list[list[int]]:
         """With no special tokens added. One that a text spells out is that token, unless it is split as text."""
-        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
-        split = split_special_tokens or self.hf.split_special_tokens
-        return self.hf(texts, split_special_tokens=split, **options)["input_ids"]
+        split = bool(split_special_tokens or self.hf.split_special_tokens)
+        if not self.hf.is_fast:
+            return self.hf(texts, split_special_tokens=split, add_special_tokens=False, verbose=False)["input_ids"]
+        backend = self.hf.backend_tokenizer  # on short texts, `transformers` adds almost half to its time
+        if backend.truncation or backend.padding or backend.encode_special_tokens != split:
+            backend.no_truncation()
+            backend.no_padding()
+            backend.encode_special_tokens = split
+        return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     @cached_property
     def control_tokens(self) -> dict[int, str]:

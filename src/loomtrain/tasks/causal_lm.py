@@ -3,9 +3,8 @@
 import numpy as np
 
 from loomtrain.data import IGNORE, Columns, Rows, Sequence, Source, Tokenizer
-from loomtrain.data.token_cache import TokenBlocks
-from loomtrain.data.tokenization import token_stream
-from loomtrain.tasks.lm_base import PretrainingTask
+from loomtrain.data.token_stream import TokenBlocks, token_stream
+from loomtrain.tasks.lm_base import PretrainingTask, by_document
 
 
 class CausalLM(PretrainingTask):
@@ -20,9 +19,10 @@ class CausalLM(PretrainingTask):
     def token_blocks(self, source: Source, tokenizer: Tokenizer) -> TokenBlocks:
         data, before, eos = self.config.data, tokenizer.metadata["before"], tokenizer.metadata["eos"]
         after = [] if eos is None else [eos]
-        stream = token_stream(source, data.text_column, tokenizer, before, after, data.split_special_tokens)
-        return TokenBlocks(stream, self.seq_length)
+        stream = token_stream(source, data.text_column, tokenizer, before, after, data.split_special_tokens, eos)
+        return TokenBlocks(stream, self.seq_length, self.packs)
 
     def sequences(self, row: Columns, key: tuple[int | str, ...]) -> list[Sequence]:
         labels = row["labels"] if len(row.get("labels", ())) else row["tokens"]
-        return [Sequence(row["tokens"], np.append(labels[1:], IGNORE))]
+        documents = by_document(row, Sequence(row["tokens"], labels))
+        return [Sequence(each.tokens, np.append(each.labels[1:], IGNORE)) for each in documents]

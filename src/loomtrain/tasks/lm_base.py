@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from loomtrain.data import IGNORE, Columns, MicroBatch, Row, Rows, Source, Tokenizer
-from loomtrain.data.token_cache import TokenBlocks
+from loomtrain.data import IGNORE, Columns, MicroBatch, Row, Rows, Sequence, Source, Tokenizer
+from loomtrain.data.document_marks import Marked
+from loomtrain.data.token_stream import TokenBlocks
 from loomtrain.data.tokenization import TOKEN_COLUMNS, encoded, tokenized
 from loomtrain.errors import UserError
 from loomtrain.tasks.base import Loss, Metric, Task
@@ -42,16 +44,33 @@ class TokenLoss(Task):
             self.architecture = self.architecture.replace(eos_token_id=[eos, *stops] if keeps else eos)
 
 
+def by_document(row: Columns, whole: Sequence) -> list[Sequence]:
+    """The sequence divided as the row's `lengths` say, if it has them."""
+    if "lengths" not in row:
+        return [whole]
+    spans = (slice(*edges) for edges in pairwise([0, *row["lengths"].cumsum()]))
+    types = whole.types
+    return [Sequence(whole.tokens[span], whole.labels[span], None if types is None else types[span]) for span in spans]
+
+
 class PretrainingTask(TokenLoss):
     full_length = True
 
     @abstractmethod
     def token_blocks(self, source: Source, tokenizer: Tokenizer) -> TokenBlocks: ...
 
+    @property
+    def packs(self) -> bool:
+        return self.config.data.reset_attention_mask
+
     def read(self, source: Source) -> Rows:
+        if self.packs:
+            self.used_keys.add("data.reset_attention_mask")
+            self.corrections.append("data.reset_attention_mask keeps the documents of any text apart")
         if source.first().column("input_ids"):
             self.name_unread_columns(source, *TOKEN_COLUMNS, "labels" if self.architecture.causal else None)
-            return self._read_tokenized(source)
+            rows = self._read_tokenized(source)
+            return self._marked(rows, source) if self.packs else rows
         blocks = self.token_blocks(source, self.require_tokenizer(f"{source.location} holds text"))
         tokens = self.checked(blocks.cache, source).metadata["tokens"]
         self.used_keys |= {"data.split_special_tokens", *["data.text_column"] * blocks.cache.metadata["has_columns"]}
@@ -61,7 +80,31 @@ class PretrainingTask(TokenLoss):
                 f"{source.location} has {tokens:,} tokens, which make no block of {self.seq_length}. "
                 "Change data.seq_length, or give more text."
             )
+        if self.packs and blocks.cache.metadata["documents"] == 1:
+            self.notices.append(
+                f"{source.location} is one document, so data.reset_attention_mask keeps nothing apart in it. "
+                "Give each document a row or a file of its own."
+            )
         return blocks
+
+    def _marked(self, rows: Rows, source: Source) -> Marked:
+        """Tokenized rows can tell their documents only by the special tokens in them."""
+        if self.tokenizer:
+            opening, eos = self.tokenizer.metadata["before"][:1], self.tokenizer.metadata["eos"]
+            closing = [eos] * (eos not in (None, *opening))
+        else:
+            bos, eos = (self.architecture.hf.get(f"{name}_token_id") for name in ("bos", "eos"))
+            closing = eos[:1] if isinstance(eos, list) else [eos] * (eos is not None)
+            opening = [bos] * (bos not in (None, *closing))
+        closing = closing if self.architecture.causal else []  # an encoder's also stands between the texts of a pair
+        marks = [*(f"at the token {token}" for token in opening), *(f"after the token {token}" for token in closing)]
+        if not marks:
+            raise UserError(
+                f"{source.location} is tokenized, and no special token is known that marks its documents. "
+                "Name its tokenizer with data.tokenizer.type, or set data.reset_attention_mask=false."
+            )
+        self.notices.append(f"In {source.location}, a document begins {' or '.join(marks)}.")
+        return Marked(rows, opening, closing)
 
     def infer_shapes(self, sources: dict[str, Source], read: Callable[[Source], Any]) -> None:
         for source in sources.values():

@@ -7,11 +7,10 @@ import numpy as np
 
 from loomtrain.config import Config
 from loomtrain.data import IGNORE, Columns, Rows, Sequence, Source, Tokenizer
-from loomtrain.data.token_cache import TokenBlocks
-from loomtrain.data.tokenization import token_stream
+from loomtrain.data.token_stream import TokenBlocks, token_stream
 from loomtrain.errors import UserError
 from loomtrain.tasks.base import Loss, Metric
-from loomtrain.tasks.lm_base import PretrainingTask
+from loomtrain.tasks.lm_base import PretrainingTask, by_document
 from loomtrain.utils.rng import seeded_rng
 
 
@@ -33,8 +32,9 @@ class MaskedLM(PretrainingTask):
 
     def token_blocks(self, source: Source, tokenizer: Tokenizer) -> TokenBlocks:
         data, before, after = self.config.data, tokenizer.metadata["before"], tokenizer.metadata["after"]
-        stream = token_stream(source, data.text_column, tokenizer, [], after, data.split_special_tokens)
-        return TokenBlocks(stream, self.seq_length, tuple(before), tuple(after))
+        opening = before if self.packs else []  # a document that is read alone needs its own
+        stream = token_stream(source, data.text_column, tokenizer, opening, after, data.split_special_tokens)
+        return TokenBlocks(stream, self.seq_length, self.packs, tuple(before), tuple(after))
 
     @cached_property
     def _metadata(self) -> dict:
@@ -52,7 +52,7 @@ class MaskedLM(PretrainingTask):
         chosen = (choice < self.config.data.mask_probability) & ~np.isin(tokens, self._metadata["special"])
         others = random.choice(self._ordinary, len(tokens))
         shown = np.select([chosen & (fate < 0.8), chosen & (fate < 0.9)], [self._metadata["mask"], others], tokens)
-        return [Sequence(shown, np.where(chosen, tokens, IGNORE), row.get("types"))]
+        return by_document(row, Sequence(shown, np.where(chosen, tokens, IGNORE), row.get("types")))
 
     def most_targets(self, sequences: int) -> int:
         """Eight deviations above the mean. More would only cost a graph."""

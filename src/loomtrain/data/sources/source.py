@@ -4,9 +4,9 @@ import glob
 import json
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,14 @@ from loomtrain.data.sources.csv import Dialect, read_delimited
 from loomtrain.data.sources.readers import Row, suffix_of
 from loomtrain.errors import UserError, short_list
 from loomtrain.utils.files import cached, file_digest
+from loomtrain.utils.rng import derive_seed
 
 _TEXT_SUFFIXES = (
     *(".txt", ".text", ".raw", ".md", ".rst", ".tokens"),
     *(".conll", ".conllu", ".iob", ".iob2", ".bio", ".bmes", ".testa", ".testb", ".dev"),
 )
 _SILENT_SUFFIXES = ("", ".train", ".valid", ".test")  # which, like a number, say nothing of the format
+_PART_BYTES = 1 << 20  # smaller files are cached together, about this much at a time
 _READERS = dict.fromkeys((".json", ".jsonl", ".ndjson"), readers.read_json) | {
     ".parquet": readers.read_parquet,
     ".arrow": readers.read_arrow,
@@ -35,6 +37,7 @@ class Source:
     dialect: Dialect = Dialect()
     held_out: tuple["Source", ...] = ()  # whose files are not read
     number: int = 0  # among the sources of its split
+    only: tuple[Path, ...] = ()  # the files of one of its `parts`
 
     @property
     def name(self) -> str:
@@ -48,6 +51,24 @@ class Source:
         for row in self.rows():
             return row
         raise UserError(f"{self.location} has no rows. Name a file that holds data.")
+
+    def parts(self) -> list["Source"]:
+        """Sources that give its rows end to end: a large file each, or several small ones.
+
+        A small file's own name and size decide whether it ends a part, so a new file leaves the other parts alone.
+        """
+        if self.limit is not None or len(self.files) < 2:
+            return [self]
+        parts: list[list[Path]] = []
+        for _, files in groupby(self.files, lambda file: self._reader(file) is readers.read_text):
+            ended = True
+            for file in files:
+                size = file.stat().st_size
+                if ended or size >= _PART_BYTES:
+                    parts.append([])
+                parts[-1].append(file)
+                ended = derive_seed(file.name) % _PART_BYTES < size
+        return [replace(self, location=str(files[0]), only=tuple(files)) for files in parts]
 
     def cache_key(self) -> Any:
         """All that decides the rows, for a cache key: content, not names or dates."""
@@ -129,6 +150,8 @@ class Source:
     @cached_property
     def files(self) -> list[Path]:
         """Those that are read, in order."""
+        if self.only:
+            return list(self.only)
         if self.dataset is not None:
             return [Path(file["filename"]) for file in self.dataset.cache_files]
         path = Path(self.location)

@@ -1,0 +1,26 @@
+"""The documents within rows that came tokenized."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from loomtrain.data.token_cache import Columns, Rows
+
+
+@dataclass(frozen=True)
+class Marked:
+    """Adds the `lengths` of a row's documents, which begin at an `opening` token or after a `closing` one."""
+
+    rows: Rows
+    opening: list[int]
+    closing: list[int]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Columns:
+        row = self.rows[index]
+        opens, closes = (np.isin(row["tokens"], marks) for marks in (self.opening, self.closing))
+        opens[:-1] &= ~opens[1:]  # where one token serves as both, the first of two closes
+        starts = np.flatnonzero(opens[1:] | closes[:-1]) + 1
+        return row | {"lengths": np.diff([0, *starts, len(opens)])}
