@@ -1,7 +1,49 @@
-"""Train Llama and BERT with tensor, pipeline and ZeRO-1 parallelism: one model, any layout."""
+"""Train and fine-tune transformers on one device or on a cluster: one model, any layout."""
+
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
 
 from loomtrain.api import train
 from loomtrain.config import Config, load_config
 from loomtrain.errors import RunError, UserError
+from loomtrain.families import FAMILIES
+from loomtrain.families.family import Family, Head
 
-__all__ = ["Config", "RunError", "UserError", "load_config", "train"]
+if TYPE_CHECKING:
+    from loomtrain.data.batch import IGNORE, Sequence
+    from loomtrain.tasks.base import Loss, Metric
+    from loomtrain.tasks.classification import Classification
+    from loomtrain.tasks.custom import CustomTask
+
+# For users' own tasks. They need numpy, so they are imported on demand.
+_MODULES = {
+    "Classification": "tasks.classification",
+    "CustomTask": "tasks.custom",
+    "IGNORE": "data.batch",
+    "Loss": "tasks.base",
+    "Metric": "tasks.base",
+    "Sequence": "data.batch",
+}
+
+__all__ = [
+    "FAMILIES",
+    "IGNORE",
+    "Classification",
+    "Config",
+    "CustomTask",
+    "Family",
+    "Head",
+    "Loss",
+    "Metric",
+    "RunError",
+    "Sequence",
+    "UserError",
+    "load_config",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return resolve_name(f"{__name__}.{_MODULES[name]}:{name}")
