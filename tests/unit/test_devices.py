@@ -59,6 +59,13 @@ def test_trainiums_ranks_and_nxdts_keys(zoo, machine):
         Xla(config).environment()
 
 
+def test_xla_refuses_to_shard_the_weights(zoo, machine):
+    machine({}, {"torch-xla": "2.9.0"})
+    Xla(load_config(zoo.config("llama"), ["distributed_strategy.zero_stage=2"])).check_software()
+    with pytest.raises(UserError, match="Use 2"):
+        Xla(load_config(zoo.config("llama"), ["distributed_strategy.zero_stage=3"])).check_software()
+
+
 def test_gaudis_import_leaves_the_process_that_starts_the_ranks_without_a_card(zoo, machine, monkeypatch):
     machine({}, {})
     monkeypatch.syspath_prepend(ROOT / "tests/helpers/fake_vendors")

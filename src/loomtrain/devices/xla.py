@@ -45,6 +45,8 @@ class Xla(Vendor):
         if (name := self.config.model.optim.name) not in CAPTURABLE_OPTIMIZERS:
             others = ", ".join(CAPTURABLE_OPTIMIZERS)
             raise UserError(f"model.optim.name={name} would be recompiled at every step on XLA. Use one of: {others}.")
+        if self.config.distributed_strategy.zero1 and self.config.distributed_strategy.zero_stage == 3:
+            raise UserError("distributed_strategy.zero_stage=3 frees weights, which XLA's tensors cannot do. Use 2.")
 
     def environment(self) -> dict[str, str]:
         if os.environ.get("NEURON_EXTRACT_GRAPHS_ONLY") == "1" and not self.compile_only:
