@@ -1,36 +1,49 @@
 """Attention and dropout kernels."""
 
+import os
 import random
+import shutil
+import zlib
+from functools import partial
 from itertools import pairwise
 
 import pytest
 import torch
+from helpers.fake_cuda import Watch
 from helpers.oracle import assert_rounding
-from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from loomtrain.compilation.blocks import compile_half
 from loomtrain.config import Config
 from loomtrain.data.batch import StaticShape
 from loomtrain.devices.cpu import Cpu
-from loomtrain.hardware import detect
 from loomtrain.kernels import cpu_attention
 from loomtrain.kernels.cpu import cpu_kernels
 from loomtrain.kernels.cpu_dropout import dropout
-from loomtrain.kernels.cuda import flash_attention, torch_varlen_attn
+from loomtrain.kernels.cuda import cuda_kernels
 from loomtrain.kernels.sdpa import sdpa, sdpa_attention
 from loomtrain.kernels.varlen import VarlenAttention
+from loomtrain.utils import torch_private
 
 CPU = torch.device("cpu")
-needs_avx2 = pytest.mark.skipif(not cpu_attention.supported(), reason="needs AVX2")
+BUILDS = cpu_attention.supported() and shutil.which(os.environ.get("CXX", "g++"))
+needs_avx2 = pytest.mark.skipif(not BUILDS, reason="needs AVX2 and a compiler")
+
+
+@pytest.fixture(params=cpu_attention.INSTRUCTION_SETS)
+def instructions(request, monkeypatch):
+    rising = list(cpu_attention.INSTRUCTION_SETS)
+    if not BUILDS or rising.index(request.param) > rising.index(cpu_attention.instruction_set()):
+        pytest.skip(f"needs {request.param} and a compiler")
+    monkeypatch.setattr(cpu_attention, "instruction_set", lambda: request.param)
 
 
 def torchs(lengths, causal):
     return cpu_kernels(portable=False, own_attention=False).attention(lengths, causal, CPU)
 
 
-def own(lengths, causal):
-    return VarlenAttention(cpu_attention.attention, lambda *_: True)(lengths, causal, CPU)
+def own(lengths, causal, window=None):
+    return VarlenAttention(cpu_attention.attention, lambda *_: True)(lengths, causal, CPU, None, window)
 
 
 def by_the_book(query, key, value, lengths, causal, factors=1, window=None):
@@ -50,33 +63,34 @@ def with_gradients(out, inputs):
     return [out.float(), *torch.autograd.grad(out, inputs, slopes.to(out.dtype))]
 
 
-def kept_by(attend, tokens, heads, rate):
+def kept_by(attend, tokens, heads, rate, dtype=torch.float32):
     """With equal scores and one-hot values, the output shows which keys were kept."""
     flat, value = torch.zeros(tokens, heads, tokens), torch.eye(tokens)[:, None].expand(-1, heads, -1)
-    return attend(flat, flat, value, rate).view(tokens, heads, tokens).transpose(0, 1) > 0
+    return attend(flat.to(dtype), flat.to(dtype), value.to(dtype), rate).view(tokens, heads, tokens).transpose(0, 1) > 0
 
 
-@needs_avx2
 @pytest.mark.parametrize("seed", range(40))
-def test_our_attention_and_its_gradients_equal_the_formula(seed):
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.bfloat16, 2e-2)])
+def test_our_attention_and_its_gradients_equal_the_formula(instructions, dtype, tolerance, seed):
     chance = random.Random(seed)
-    edges = 1, 2, 7, 16, 47, 48, 49, 95, 96, 97, 192, 193  # around those of tiles and blocks
+    edges = 1, 2, 7, 16, 47, 48, 49, 63, 64, 65, 95, 96, 97, 192, 193  # around those of tiles and blocks
     lengths = [chance.choice([*edges, chance.randint(1, 250)]) for _ in range(chance.randint(1, 3))]
     (heads, shared), size = chance.choice([(1, 1), (4, 2), (3, 1), (2, 2)]), chance.choice([1, 6, 16, 20, 64, 128])
     causal, rate, sharpness = seed % 2 == 0, chance.choice([0.0, 0.3]), chance.choice([1, 1, 8])
+    window = chance.choice([None, None, None, 1, 2, 17, 64, 65, 101])
     torch.manual_seed(seed)
-    inputs = [torch.randn(count, sum(lengths), size).transpose(0, 1) for count in (heads, shared, shared)]
+    inputs = [torch.randn(count, sum(lengths), size, dtype=dtype).transpose(0, 1) for count in (heads, shared, shared)]
     inputs = [(each * factor).requires_grad_() for each, factor in zip(inputs, (sharpness, 1, 1), strict=True)]
 
     def ours(*arguments):
         torch.manual_seed(seed)
-        return own(lengths, causal)(*arguments)
+        return own(lengths, causal, window)(*arguments)
 
     factors = kept_by(ours, sum(lengths), heads, rate) / (1 - rate)
-    expected = with_gradients(by_the_book(*inputs, lengths, causal, factors if rate else 1), inputs)
+    expected = with_gradients(by_the_book(*inputs, lengths, causal, factors if rate else 1, window), inputs)
     found = with_gradients(ours(*inputs, rate), inputs)
     for one, other in zip(found, expected, strict=True):
-        assert (one - other).abs().max() <= 2e-5 * max(1, other.abs().max())
+        assert (one - other).abs().max() <= tolerance * max(1, other.abs().max())
 
     torch.set_num_threads(3)
     try:
@@ -85,13 +99,35 @@ def test_our_attention_and_its_gradients_equal_the_formula(seed):
         torch.set_num_threads(1)
 
 
-@needs_avx2
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("place", range(3))
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_our_attention_hides_no_overflow(place, value):
-    inputs = torch.ones(3, 20, 2, 8)
+def test_our_attention_hides_no_overflow(instructions, dtype, place, value):
+    inputs = torch.ones(3, 20, 2, 8, dtype=dtype)
     inputs[place, 11, 1, 3] = value
     assert not own([20], True)(*inputs, 0.0).isfinite().all()
+    assert own([3, 5], True)(*inputs[:, :8].clone().fill_(1), 0.0).isfinite().all()  # nor does one outlast its call
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_our_attention_draws_the_masks_that_the_first_release_drew(instructions, dtype):
+    torch.manual_seed(0)
+    assert zlib.crc32(kept_by(own([101, 30], False), 131, 3, 0.1, dtype).contiguous().numpy()) == 1858258731
+
+
+@needs_avx2
+def test_a_run_of_the_first_dropout_stream_keeps_torchs_masks_in_bf16():
+    def masks(attend):
+        torch.manual_seed(0)
+        return [kept_by(attend, 40, 2, 0.5, dtype).tolist() for dtype in (torch.bfloat16, torch.float32)]
+
+    device = Cpu(Config())
+    device.kernels = cpu_kernels(portable=False, own_attention=True)
+    device.keep_dropout_stream(1)
+    kept, padded, ours = (
+        masks(each([40], False)) for each in (partial(device.kernels.attention, device=CPU), torchs, own)
+    )
+    assert kept[0] == padded[0] != ours[0] and kept[1] == ours[1] != padded[1]
 
 
 @pytest.mark.parametrize("attention", [torchs, pytest.param(own, marks=needs_avx2)])
@@ -175,23 +211,22 @@ def test_compiled_dropout_draws_anew_and_keeps_each_mask_for_the_backward_pass(t
         assert (one & other).float().mean().item() == pytest.approx(0.25**2, abs=0.004)
 
 
-def documented_varlen(query, key, value, edges, key_edges, longest, longest_key, *, window_size):
-    assert edges.dtype == torch.int32 and longest == edges.diff().max()
-    left, right = (len(query) if reach == -1 else reach for reach in window_size)
-    seen = torch.block_diag(*(torch.ones(length, length) for length in edges.diff())).tril(right).triu(-left)
-    return scaled_dot_product_attention(*(each.transpose(0, 1) for each in (query, key, value)), seen > 0).transpose(
-        0, 1
-    )
+def documented_varlen(query, key, value, edges, longest, dropout, behind, ahead):
+    assert edges.dtype == torch.int32 and longest == edges.diff().max() and not dropout
+    seen = torch.block_diag(*(torch.ones(length, length) for length in edges.diff()))
+    seen = seen.tril(longest if ahead == -1 else ahead).triu(-longest if behind == -1 else -behind)
+    return sdpa(*(each.transpose(0, 1)[None] for each in (query, key, value)), seen > 0, False, 0.0)[0].transpose(0, 1)
 
 
 @pytest.mark.parametrize("window", [None, 1, 3])
 @pytest.mark.parametrize("causal", [True, False])
 @pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_variable_length_attention_equals_padded_rows(place, causal, window):
+def test_variable_length_attention_equals_padded_rows(monkeypatch, place, causal, window):
     torch.manual_seed(0)
     inputs = [torch.randn(12, heads, 16, device=place).bfloat16().requires_grad_() for heads in (4, 2, 2)]
-    kernel = torch_varlen_attn() if place == "cuda" else documented_varlen
-    attend = flash_attention(kernel)([5, 1, 6], causal, torch.device(place), None, window)
+    if place == "cpu":
+        monkeypatch.setattr(torch_private, "varlen_flash_attention", documented_varlen)
+    attend = cuda_kernels(varlen=True).attention([5, 1, 6], causal, torch.device(place), None, window)
     ours, exact = attend(*inputs, 0.0), attend(*(each.float() for each in inputs), 0.0)  # fp32 goes to padded rows
     gradients = [torch.autograd.grad(each.float().square().sum(), inputs) for each in (ours, exact)]
     for actual, expected in zip([ours, *gradients[0]], [exact, *gradients[1]], strict=True):
@@ -201,5 +236,21 @@ def test_variable_length_attention_equals_padded_rows(place, causal, window):
     )  # it sees itself alone
 
 
-def test_torchs_variable_length_kernel_has_the_form_that_we_call():
-    assert (torch_varlen_attn() is not None) == (detect.release_of("torch") >= (2, 11))
+@pytest.mark.parametrize(("lengths", "rate", "window"), [([5, 1, 6], 0.0, None), ([5, 7], 0.1, None), ([6, 6], 0.1, 3)])
+def test_on_cuda_torchs_variable_length_kernel_gets_dropout_windows_and_uncopied_heads(lengths, rate, window):
+    class Calls(Watch):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            names = (each.name for each in func._schema.arguments)
+            calls[func.__name__] = dict(zip(names, args, strict=False)) | (kwargs or {})
+            return super().__torch_dispatch__(func, types, args, kwargs)
+
+    calls = {}
+    inputs = [torch.empty(12, heads, 16, device="meta").bfloat16().requires_grad_() for heads in (4, 2, 2)]
+    with Calls() as watch:
+        cuda_kernels(varlen=True).attention(lengths, False, inputs[0].device, None, window)(
+            *inputs, rate
+        ).sum().backward()
+    assert "read" not in watch.events and [each.grad.shape for each in inputs] == [each.shape for each in inputs]
+    for call in calls["_flash_attention_forward.default"], calls["_flash_attention_backward.default"]:
+        assert (call["key"].shape[1], call["dropout_p"], call["max_q"]) == (2, rate, max(lengths))
+        assert call.get("window_size_left") == call.get("window_size_right") == (window or 0) - 1

@@ -25,6 +25,7 @@ class Device(ABC):
     forks: ClassVar[bool] = True  # a rank may be forked from a process that has imported torch
     shared: ClassVar[bool] = False  # any number of ranks can use one device
     portable = False  # static shapes, and no collectives but all-reduce, all-gather and reduce-scatter
+    dropout_stream = 2  # how masks are drawn; a checkpoint records it
     compile_note: ClassVar[str]  # what compiling ahead needs of the machine
 
     # `setup` sets these.
@@ -94,6 +95,14 @@ class Device(ABC):
     @abstractmethod
     def seed(self, seed: int) -> None:
         """Seed dropout."""
+
+    def keep_dropout_stream(self, stream: int) -> None:
+        """Draw masks as a resumed run has so far. In stream 1, attention with dropout in bf16 always pads its rows."""
+        from loomtrain.kernels.varlen import VarlenAttention
+
+        self.dropout_stream = stream
+        if isinstance(self.kernels.attention, VarlenAttention):
+            self.kernels.attention.bf16_dropout = stream > 1
 
     @abstractmethod
     def peak_bytes(self) -> int: ...

@@ -1,10 +1,6 @@
 """Attention on NVIDIA GPUs. It has not been run on one."""
 
-import inspect
-from collections.abc import Callable
-from functools import cache, partial
-from importlib import import_module
-from importlib.util import find_spec
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,11 +8,12 @@ from torch import Tensor
 from loomtrain.kernels import Kernels
 from loomtrain.kernels.sdpa import repeat_kv, sdpa, sdpa_attention
 from loomtrain.kernels.varlen import VarlenAttention
+from loomtrain.utils import torch_private
 
 
 def cuda_kernels(varlen: bool) -> Kernels:
-    kernel = torch_varlen_attn() if varlen else None
-    return Kernels(flash_attention(kernel) if kernel else partial(sdpa_attention, kernel=cuda_sdpa))
+    padded = partial(sdpa_attention, kernel=cuda_sdpa)
+    return Kernels(VarlenAttention(_flash_attention, _suits, padded) if varlen else padded)
 
 
 def cuda_sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, rate: float) -> Tensor:
@@ -26,22 +23,14 @@ def cuda_sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, ca
     return sdpa(query, key, value, mask, causal, rate)
 
 
-@cache
-def torch_varlen_attn() -> Callable[..., Tensor] | None:
-    """torch has had it in this form since 2.11."""
-    kernel = find_spec("torch.nn.attention.varlen") and import_module("torch.nn.attention.varlen").varlen_attn
-    return kernel if kernel and "window_size" in inspect.signature(kernel).parameters else None
+def _flash_attention(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, longest: int, causal: bool, rate: float, window: int | None
+) -> Tensor:
+    reach = window - 1 if window else -1
+    return torch_private.varlen_flash_attention(q, k, v, cu_seqlens, longest, rate, reach, 0 if causal else reach)
 
 
-def flash_attention(varlen_attn: Callable[..., Tensor]) -> VarlenAttention:
-    def kernel(
-        q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, longest: int, causal: bool, _: float, window: int | None
-    ) -> Tensor:
-        inputs, reach = (q, *repeat_kv(q, k, v), cu_seqlens, cu_seqlens, longest, longest), (window or 0) - 1
-        return varlen_attn(*inputs, window_size=(reach, 0 if causal else reach))
-
-    def supports(query: Tensor, dropout: float, ragged: bool, windowed: bool) -> bool:
-        size = query.shape[2]
-        return (ragged or windowed) and not dropout and query.dtype == torch.bfloat16 and size % 8 == 0 and size <= 256
-
-    return VarlenAttention(kernel, supports, partial(sdpa_attention, kernel=cuda_sdpa))
+def _suits(query: Tensor, dropout: float, irregular: bool) -> bool:
+    """Equal lengths go through SDPA, which may choose cuDNN's faster kernel."""
+    size, largest = query.shape[2], 192 if dropout else 256  # some GPUs lack the shared memory for more
+    return irregular and query.dtype == torch.bfloat16 and size % 8 == 0 and size <= largest

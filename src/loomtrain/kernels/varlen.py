@@ -14,11 +14,12 @@ from loomtrain.kernels.sdpa import sdpa_attention
 from loomtrain.utils.transfer import to_device
 
 
-@dataclass(frozen=True)
+@dataclass
 class VarlenAttention:
     kernel: Callable[..., Tensor]  # query, key, value, cu_seqlens, the longest length, causal, dropout, window
-    supports: Callable[[Tensor, float, bool, bool], bool]  # query, dropout, whether the lengths differ, windowed
+    supports: Callable[[Tensor, float, bool], bool]  # query, dropout, whether the fallback would need padding or a mask
     fallback: Attention = sdpa_attention
+    bf16_dropout: bool = True  # false in a run that began when the fallback drew those masks
 
     def __call__(
         self,
@@ -34,7 +35,8 @@ class VarlenAttention:
         fallback = cache(partial(self.fallback, lengths, causal, device, static, window))
 
         def attend(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
-            if not self.supports(query, dropout, ragged, bool(window)):
+            barred = dropout and query.dtype == torch.bfloat16 and not self.bf16_dropout
+            if barred or not self.supports(query, dropout, ragged or bool(window)):
                 return fallback()(query, key, value, dropout)
             return self.kernel(query, key, value, cu_seqlens(), longest, causal, dropout, window).flatten(1)
 

@@ -36,6 +36,21 @@ def grouped_mm(a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor) -> torch.Te
     return torch._grouped_mm(a, b, offs=ends)  # public since torch 2.10
 
 
+def varlen_flash_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    cu_seqlens: torch.Tensor,
+    longest: int,
+    dropout: float,
+    behind: int,
+    ahead: int,
+) -> torch.Tensor:
+    """The operator beneath torch's `varlen_attn`, which passes it no dropout. A reach of -1 is unlimited."""
+    inputs = query, key, value, cu_seqlens, cu_seqlens, longest, longest, dropout, (behind, ahead) == (-1, 0), False
+    return torch.ops.aten._flash_attention_forward(*inputs, window_size_left=behind, window_size_right=ahead)[0]
+
+
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 

@@ -1,124 +1,215 @@
-// One thread's matrix product in fp32, in tiles of 6 by 16: twelve of AVX2's sixteen registers hold a tile's sums.
+// One thread's matrix product, for whichever vector width the compiler is given.
+//
+// A factor is made of 32-bit words. A word is one float, or, where the CPU multiplies bf16, two bf16 that are
+// neighbours in the dimension that the product sums over. PACK is that number. Sums are always floats.
 #pragma once
 
 #include <immintrin.h>
 
 #include <algorithm>
+#include <cstdint>
+#include <cstring>
 #include <vector>
 
-constexpr long TALL = 6, WIDE = 16;
+#ifdef __AVX512F__
+constexpr long LANES = 16, VECTORS = 4;
+#else
+constexpr long LANES = 8, VECTORS = 3;
+#endif
+constexpr long TALL = 4;  // the sums of a tile, TALL rows of VECTORS, stay in registers
+
+using Bf16 = uint16_t;
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t Integers __attribute__((vector_size(4 * LANES)));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+typedef Bf16 Halves __attribute__((vector_size(2 * LANES)));
+
+#define UNROLLED _Pragma("GCC unroll 16")
 
 inline long round_up(long count, long multiple) { return (count + multiple - 1) / multiple * multiple; }
+inline Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 
-struct Matrix {
-    float* data;
-    long down, across;  // strides
+// No arithmetic may touch the value, since it may be two bf16.
+inline Floats all(float value) {
+    uint32_t word;
+    std::memcpy(&word, &value, sizeof word);
+    return Floats(Words{} + word);
+}
 
-    float& operator()(long row, long column) const { return data[row * down + column * across]; }
-    Matrix from(long row, long column) const { return {&(*this)(row, column), down, across}; }
-    Matrix transposed() const { return {data, across, down}; }
-};
+inline Integers lanes() {
+    Integers numbers{};
+    UNROLLED for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
+    return numbers;
+}
 
-// A right-hand factor as strips of WIDE columns, each of them row after row.
-struct Strips {
-    float* data;
+// Out of line, so that the usual case stays in registers.
+template <class Vector, class T>
+[[gnu::noinline]] Vector read_part(const T* from, long count) {
+    Vector vector{};
+    std::memcpy(&vector, from, count * sizeof(T));
+    return vector;
+}
+
+template <class Vector, class T>
+[[gnu::noinline]] void write_part(T* to, Vector vector, long count) {
+    std::memcpy(to, &vector, count * sizeof(T));
+}
+
+// As many elements as the vector holds, or `count` and then zeros.
+template <class Vector, class T>
+Vector read(const T* from, long count) {
+    if (count < LANES) return count ? read_part<Vector>(from, count) : Vector{};
+    Vector vector;
+    std::memcpy(&vector, from, sizeof vector);
+    return vector;
+}
+
+template <class Vector, class T>
+void write(T* to, Vector vector, long count) {
+    if (count < LANES) return write_part(to, vector, count);
+    std::memcpy(to, &vector, sizeof vector);
+}
+
+inline Floats load(const float* from, long count = LANES) { return read<Floats>(from, count); }
+inline Floats load(const Bf16* from, long count) {
+    return Floats(__builtin_convertvector(read<Halves>(from, count), Words) << 16);
+}
+
+inline void store(float* to, Floats values, long count = LANES) { write(to, values, count); }
+inline void store(Bf16* to, Floats values, long count) {
+    Words nearest_even = Words(values) + 0x7fff + (Words(values) >> 16 & 1);
+    write(to, __builtin_convertvector(nearest_even >> 16, Halves), count);
+}
+
+template <class T>
+struct Rows {
+    T* data;
     long stride;
 
-    Strips below(long row) const { return {data + row * WIDE, stride}; }
+    T* operator()(long row, long column = 0) const { return data + row * stride + column; }
+    Rows from(long row, long column = 0) const { return {(*this)(row, column), stride}; }
+};
+using Matrix = Rows<float>;
+
+// How floats become words, and how words are multiplied.
+template <int PACK>
+struct Packing {
+    // For a factor whose sum runs along its rows.
+    static void along(Matrix to, long row, long column, Floats values) { store(to(row, column), values); }
+    // For one whose sum runs down its columns. `row` is even.
+    static void down(Matrix to, long row, long column, Floats upper, Floats lower) {
+        store(to(row, column), upper), store(to(row + 1, column), lower);
+    }
+    static Floats add_product(Floats sums, Floats a, Floats b) { return sums + a * b; }
 };
 
-// Memory that begins on a cache line, and is kept from call to call.
+#ifdef __AVX512BF16__
+template <class T>
+constexpr int PACK_OF = 4 / sizeof(T);
+
+template <>
+struct Packing<2> {
+    static void along(Matrix to, long row, long column, Floats values) {
+        write(to(row, column / 2), _mm512_cvtneps_pbh(values), LANES);
+    }
+    static void down(Matrix to, long row, long column, Floats upper, Floats lower) {
+        __m512i in_turn = __m512i(lanes() | (lanes() + 16) << 16), both = __m512i(_mm512_cvtne2ps_pbh(lower, upper));
+        store(to(row / 2, column), Floats(_mm512_permutexvar_epi16(in_turn, both)));
+    }
+    static Floats add_product(Floats sums, Floats a, Floats b) {
+        return _mm512_dpbf16_ps(sums, __m512bh(a), __m512bh(b));
+    }
+};
+#else
+template <class T>
+constexpr int PACK_OF = 1;
+#endif
+
+// Memory that begins on a cache line, and is kept from call to call. Its values are whatever was left in it.
 class Room {
-    std::vector<float> floats;
+    std::vector<Floats> vectors;
 
 public:
-    float* operator()(long count) {
-        if (long(floats.size()) < count + 16) floats.resize(count + 16);
-        return reinterpret_cast<float*>(round_up(reinterpret_cast<long>(floats.data()), 64));
+    Matrix operator()(long rows, long stride) {
+        vectors.resize(std::max<long>(vectors.size(), rows * stride / LANES + 2));
+        return {reinterpret_cast<float*>(vectors.data()), stride};
+    }
+    Matrix zeros(long rows, long stride) {
+        Matrix matrix = (*this)(rows, stride);
+        std::fill_n(matrix.data, rows * stride, 0.0f);
+        return matrix;
     }
 };
 
-// Eight runs of four floats, `stride` apart, become four rows of a strip.
-inline void turn(const float* from, long stride, float* to) {
-    __m256 runs[4];
-    for (int i = 0; i < 4; i++) runs[i] = _mm256_loadu2_m128(from + (i + 4) * stride, from + i * stride);
-    __m256 low01 = _mm256_unpacklo_ps(runs[0], runs[1]), high01 = _mm256_unpackhi_ps(runs[0], runs[1]);
-    __m256 low23 = _mm256_unpacklo_ps(runs[2], runs[3]), high23 = _mm256_unpackhi_ps(runs[2], runs[3]);
-    _mm256_store_ps(to, _mm256_shuffle_ps(low01, low23, 0x44));
-    _mm256_store_ps(to + WIDE, _mm256_shuffle_ps(low01, low23, 0xee));
-    _mm256_store_ps(to + 2 * WIDE, _mm256_shuffle_ps(high01, high23, 0x44));
-    _mm256_store_ps(to + 3 * WIDE, _mm256_shuffle_ps(high01, high23, 0xee));
+// The first halves of two vectors, or the second ones, a lane from each in turn.
+inline Floats interleave(Floats a, Floats b, bool second) {
+#ifdef __AVX512F__
+    return _mm512_permutex2var_ps(a, __m512i((lanes() >> 1) + (lanes() & 1) * 16 + 8 * second), b);
+#else
+    Floats low = _mm256_unpacklo_ps(a, b), high = _mm256_unpackhi_ps(a, b);
+    return second ? _mm256_permute2f128_ps(low, high, 0x31) : _mm256_permute2f128_ps(low, high, 0x20);
+#endif
 }
 
-// The last strip is filled up with zeros. Either way round, `b` is read in the order in which it lies.
-inline Strips strips_of(Matrix b, long depth, long columns, Room& room) {
-    Strips strips{room(round_up(columns, WIDE) * (depth + 1)), (depth + 1) * WIDE};
-    auto place = [&](long row, long column) { return strips.data + column / WIDE * strips.stride + row * WIDE; };
-    long whole = columns / WIDE * WIDE, done = 0;
-    if (b.across == 1) {
-        for (; done < depth; done++)
-            for (long column = 0; column < whole; column += WIDE) {
-                _mm256_store_ps(place(done, column), _mm256_loadu_ps(&b(done, column)));
-                _mm256_store_ps(place(done, column) + 8, _mm256_loadu_ps(&b(done, column) + 8));
+inline float sum_of(Floats values) {
+    UNROLLED for (int round = 0; round < __builtin_ctz(LANES); round++)
+        values = interleave(values, values, false) + interleave(values, values, true);
+    return values[0];
+}
+
+// In whole squares of LANES. Interleaving the upper rows with the lower ones, log2(LANES) times, turns a square.
+inline void transpose(Matrix from, Matrix to, long rows, long columns) {
+    for (long top = 0; top < rows; top += LANES)
+        for (long column = 0; column < columns; column += LANES) {
+            Floats square[LANES], next[LANES];
+            UNROLLED for (long i = 0; i < LANES; i++) square[i] = load(from(top + i, column));
+            UNROLLED for (int round = 0; round < __builtin_ctz(LANES); round++) {
+                UNROLLED for (long i = 0; i < LANES; i++)
+                    next[i] = interleave(square[i / 2], square[(i + LANES) / 2], i % 2);
+                UNROLLED for (long i = 0; i < LANES; i++) square[i] = next[i];
             }
-    } else if (b.down == 1) {
-        done = depth / 4 * 4;
-        for (long column = 0; column < whole; column += 8)
-            for (long row = 0; row < done; row += 4)
-                turn(&b(row, column), b.across, place(row, column) + column % WIDE);
-    }
-    for (long row = 0; row < depth; row++)
-        for (long column = row < done ? whole : 0; column < round_up(columns, WIDE); column++)
-            place(row, column)[column % WIDE] = column < columns ? b(row, column) : 0;
-    return strips;
-}
-
-// Past the last row of `a`, that row is computed again.
-[[gnu::always_inline]] inline void tile(Matrix a, const float* strip, Matrix c, long rows, long depth, bool add) {
-    const float* lines[TALL];
-    __m256 sums[TALL][2];
-#pragma GCC unroll 6
-    for (long i = 0; i < TALL; i++) {
-        lines[i] = &a(std::min(i, rows - 1), 0);
-        sums[i][0] = sums[i][1] = _mm256_setzero_ps();
-    }
-    long at = 0;
-#pragma GCC unroll 2
-    for (const float* end = strip + depth * WIDE; strip < end; strip += WIDE, at += a.across) {
-        __m256 left = _mm256_load_ps(strip), right = _mm256_load_ps(strip + 8);
-#pragma GCC unroll 6
-        for (long i = 0; i < TALL; i++) {
-            __m256 factor = _mm256_set1_ps(lines[i][at]);
-            sums[i][0] = _mm256_fmadd_ps(factor, left, sums[i][0]);
-            sums[i][1] = _mm256_fmadd_ps(factor, right, sums[i][1]);
+            UNROLLED for (long i = 0; i < LANES; i++) store(to(column + i, top), square[i]);
         }
-    }
-#pragma GCC unroll 12
-    for (long i = 0; i < 2 * TALL; i++) {
-        float* place = &c(i / 2, 0) + i % 2 * 8;
-        _mm256_storeu_ps(place, add ? sums[i / 2][i % 2] + _mm256_loadu_ps(place) : sums[i / 2][i % 2]);
-    }
 }
 
-// A tile of which only a corner lies within `c`.
-inline void corner(Matrix a, const float* strip, Matrix c, long rows, long depth, long columns, bool add) {
-    float whole[TALL][WIDE];
-    tile(a, strip, {whole[0], WIDE, 1}, rows, depth, false);
-    for (long i = 0; i < rows; i++) {
-        float* line = &c(i, 0);
-#pragma omp simd
-        for (long j = 0; j < columns; j++) line[j] = add ? line[j] + whole[i][j] : whole[i][j];
-    }
+// The left factor is read a word at a time, so it may lie either way round.
+struct Left {
+    const float* data;
+    long down, across;
+
+    Left(Matrix matrix) : data(matrix.data), down(matrix.stride), across(1) {}
+};
+
+inline Left transposed(Matrix matrix) {
+    Left left(matrix);
+    std::swap(left.down, left.across);
+    return left;
 }
 
-// c = a b, or c += a b. The rows of `c` must be contiguous.
-inline void multiply(Matrix a, Strips b, Matrix c, long rows, long depth, long columns, bool add) {
-    for (long column = 0; column < columns; column += WIDE) {
-        const float* strip = b.data + column / WIDE * b.stride;
-        long row = 0, wide = std::min(WIDE, columns - column);
-        for (; wide == WIDE && row + TALL <= rows; row += TALL)
-            tile(a.from(row, 0), strip, c.from(row, column), TALL, depth, add);
-        for (; row < rows; row += TALL)
-            corner(a.from(row, 0), strip, c.from(row, column), std::min(TALL, rows - row), depth, wide, add);
-    }
+enum Result { SET, ADD };
+
+// c = a b, or c += a b. `rows` is a multiple of TALL, `depth` of PACK, and `columns` of LANES.
+template <int PACK, long WIDE = VECTORS>
+[[gnu::noinline]] void multiply(Left a, Matrix b, Result result, Matrix c, long rows, long depth, long columns) {
+    long column = 0;
+    for (; column + WIDE * LANES <= columns; column += WIDE * LANES)
+        for (long row = 0; row < rows; row += TALL) {
+            Floats sums[TALL][WIDE] = {};
+            const float *left = a.data + row * a.down, *right = b(0, column);
+#pragma GCC unroll 2
+            for (long word = 0; word < depth / PACK; word++, left += a.across, right += b.stride) {
+                UNROLLED for (long i = 0; i < TALL; i++) {
+                    Floats factor = all(left[i * a.down]);
+                    UNROLLED for (long j = 0; j < WIDE; j++)
+                        sums[i][j] = Packing<PACK>::add_product(sums[i][j], factor, load(right + j * LANES));
+                }
+            }
+            UNROLLED for (long at = 0; at < TALL * WIDE; at++) {
+                float* place = c(row + at / WIDE, column + at % WIDE * LANES);
+                store(place, result == ADD ? sums[at / WIDE][at % WIDE] + load(place) : sums[at / WIDE][at % WIDE]);
+            }
+        }
+    if constexpr (WIDE > 1)
+        if (column < columns)
+            multiply<PACK, WIDE - 1>(a, b.from(0, column), result, c.from(0, column), rows, depth, columns - column);
 }

@@ -33,7 +33,9 @@ def checks(bench: Bench) -> Iterator[Check]:
     for dtype in bench.dtypes:
         name, exact = NAMES[dtype], dtype == torch.float32
         avoid = elsewhere if exact else "precision=fp32"
-        other_kernel = "compile.cpu_attention=false" if own and exact else None
+        other_kernel = (
+            "compile.cpu_attention=false" if own and cpu_attention.suits(torch.empty(0, dtype=dtype)) else None
+        )
         attention = partial(_attention, device, dtype, wants_own=bool(other_kernel))
         yield Check(f"attention, {name}", partial(attention, 0.0), other_kernel or avoid)
         if config.model.dropout != 0:
