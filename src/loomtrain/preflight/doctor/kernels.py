@@ -16,8 +16,8 @@ from loomtrain.data.batch import StaticShape
 from loomtrain.devices.base import Device
 from loomtrain.devices.cpu import Cpu
 from loomtrain.kernels import cpu_attention
-from loomtrain.models.linear import NO_TP
 from loomtrain.models.lm_head import VocabParallelLinear
+from loomtrain.models.parallelism import NO_TP
 from loomtrain.preflight.doctor.bench import Bench, tiny_run
 from loomtrain.preflight.doctor.check import NAMES, TOLERANCES, Check, Finding, compare, failure
 
