@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import oracle
-from helpers.gather import joined
+from helpers.layouts import assert_same_training, five_steps
 from helpers.one_device import examples_of, run_of
 from helpers.oracle import assert_identical, assert_rounding
 from helpers.portable_rules import allow_only_portable_collectives
@@ -15,11 +15,8 @@ from helpers.processes import Process, command, metrics, on_ranks
 from helpers.zoo import load, write_rows
 
 from loomtrain import cli
-from loomtrain.checkpoint.state import weight_chunks
 from loomtrain.collectives.backends import GlooCollectives
 from loomtrain.parallel import data_parallel
-from loomtrain.parallel.sharding import shape_of_slices
-from loomtrain.preflight.verify import gradient_chunks
 from loomtrain.tasks.base import Loss
 from loomtrain.utils import torch_private
 
@@ -35,48 +32,9 @@ LAYOUTS = {
 }
 
 
-def assert_copies_are_current(run, masters):
-    """Every rank's model has exactly the master weights: replicated, tied and key/value copies alike."""
-    for bucket in run.buckets.all:
-        for shard in bucket.shards:
-            for module, attribute in shard.holders:
-                held = getattr(module, attribute)
-                assert held.shape == shape_of_slices(shard.slices)
-                assert torch.equal(held, masters[f"weights/{shard.name}"][shard.slices].to(held.dtype)), shard.name
-
-
-def five_steps(run, stop):
-    train_step, steps = run.train_step, []
-    train_step.buckets.load_params(run.read_initial_weights)
-    first = weights = joined(run, weight_chunks(train_step.buckets))
-    for step in range(5):
-        result = train_step.forward_backward(run.training_batch(step), step)
-        assert len(set(run.mesh.cpu.all_gather_object(tuple(result.values.tolist())))) == 1
-        steps.append({"loss": result.loss, "norm": result.gradient_norm, **joined(run, gradient_chunks(run))})
-        run.set_learning_rate(step)
-        train_step.optimizer_step(result)
-        weights = joined(run, weight_chunks(train_step.buckets))
-        assert_copies_are_current(run, weights)
-    sums = sum(
-        torch.tensor(train_step.evaluate(run.validation_batch(index))[0]) for index in range(run.validation_batches)
-    )
-    train_step.add_parameter_norm(result)
-    return {"first": first, "steps": steps, "last": weights, "validation": sums, "norm": result.parameter_norm}
-
-
 @cache
 def traced(*words):
     return on_ranks(words, five_steps)
-
-
-def assert_same_training(actual, expected):
-    assert_identical(actual["first"], expected["first"])
-    for step, (ours, theirs) in enumerate(zip(actual["steps"], expected["steps"], strict=True)):
-        assert_rounding(ours, theirs, f"step {step}")
-    assert_rounding(actual["last"], expected["last"])
-    assert_rounding(actual["norm"], expected["norm"])
-    assert_rounding(actual["validation"][0], expected["validation"][0])
-    assert torch.equal(actual["validation"][1:], expected["validation"][1:])  # counts
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -73,10 +73,10 @@ class Watch(TorchDispatchMode):
     """Refuses what CUDA refuses, and notes where the host would wait for it, and each collective."""
 
     def __init__(self, named=()):
-        """A collective on one of the `named` tensors is noted with its place in that list."""
+        """`named` has pairs of a name and a tensor. A collective on such a tensor is noted with its name."""
         super().__init__()
         self.events, self.collectives = [], []
-        self.names = {tensor.untyped_storage(): index for index, tensor in enumerate(named)}
+        self.names = {tensor.untyped_storage(): name for name, tensor in named}
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}

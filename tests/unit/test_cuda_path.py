@@ -29,10 +29,10 @@ CASES = {
         "data.data_prefix=[missing]",
         "model.optim.name=adamw_fp32OptState",
     ),
-    "MaskedLM": ("roberta_masked", "model.dropout=0.1"),
+    "MaskedLM": ("roberta_masked", "model.dropout=0.1", f"{PARALLEL}.zero_stage=2"),
     "Classification": ("bert_classes", "model.optim.name=sgd", "+model.optim.momentum=0.9"),
-    "Sft": ("llama", f"{ALIGN}.sft.packing=true", LORA),
-    "Dpo": ("llama_biased", f"{ALIGN}.dpo.kl_beta=0.1"),
+    "Sft": ("llama", f"{ALIGN}.sft.packing=true", LORA, f"{PARALLEL}.zero_stage=3"),
+    "Dpo": ("llama_biased", f"{ALIGN}.dpo.kl_beta=0.1", f"{PARALLEL}.zero_stage=3"),
     "Orpo": ("llama", f"{ALIGN}.orpo.beta=0.1", "model.optim.name=adam"),
 }
 
@@ -86,8 +86,13 @@ def collectives_of(config, ranks, chosen):
     for rank in chosen:
         with cuda_rank(config, ranks, rank, "cpu") as run:  # real tensors of this size are quicker than `meta` ones
             dp = run.mesh.dp.rank  # data-parallel ranks differ in their lengths, and the last has no example
-            counts = range(0 if dp == run.mesh.dp.size - 1 else 4 + dp % 2)
-            with Watch([each for bucket in run.buckets.all for each in (bucket.weights, bucket.gradients)]) as watch:
+            counts = range(3 if run.buckets.in_lockstep else 0 if dp == run.mesh.dp.size - 1 else 4 + dp % 2)
+            named = [
+                ((bucket.shards[0].name, kind), getattr(bucket, kind))
+                for bucket in run.buckets.all
+                for kind in ("weights", "gradients")
+            ]
+            with Watch(named) as watch:
                 result = run.train_step.forward_backward([fake_batch(run, 5 + dp % 7 + at) for at in counts], 0)
                 run.train_step.optimizer_step(result)
                 run.train_step.add_parameter_norm(result)
@@ -101,6 +106,7 @@ def collectives_of(config, ranks, chosen):
     [
         ("llama_tied", 1024, layout(4, 4, f"{PARALLEL}.zero1=true", "model.activations_checkpoint_granularity=full")),
         ("bert_masked", 512, layout(2, 2, f"{PARALLEL}.virtual_pipeline_model_parallel_size=2")),
+        ("llama_tied", 64, layout(2, 2, f"{PARALLEL}.zero_stage=3", f"{PARALLEL}.zero_shard_size=4")),
     ],
 )
 def test_the_ranks_of_each_group_issue_the_same_collectives_in_one_order(zoo, model, ranks, words):
@@ -113,7 +119,7 @@ def test_the_ranks_of_each_group_issue_the_same_collectives_in_one_order(zoo, mo
     for rank, calls in issued.items():
         for group, call in calls:
             by_group[group][rank].append(call)
-    assert {len(group) for group in by_group} >= {2, mesh.tp, mesh.dp, ranks}
+    assert {len(group) for group in by_group} >= {2, mesh.tp, mesh.zero_ranks(), ranks}
     for group, calls in by_group.items():
         first, *others = (calls[rank] for rank in group if rank in issued)
         assert all(other == first for other in others), group

@@ -24,6 +24,10 @@ class Collectives:
         """Fill every row from the rank of that number."""
         _all_gather(parts.view(-1), parts[self.group.rank].view(-1), group=self.group.handle)
 
+    def start_all_gather(self, parts: Tensor) -> Callable[[], Any] | None:
+        """Returns what waits for it."""
+        return _all_gather(parts.view(-1), parts[self.group.rank].view(-1), group=self.group.handle, async_op=True).wait
+
     def start_reduce_scatter(self, parts: Tensor) -> Callable[[], Any] | None:
         """Start to sum each row on the rank of that number, and return what waits for it. Other rows are undefined."""
         mine = parts[self.group.rank].view(-1)
@@ -42,6 +46,9 @@ class PortableCollectives(Collectives):
     def all_gather(self, parts: Tensor) -> None:
         _all_gather(parts.view(-1), parts[self.group.rank].flatten().clone(), group=self.group.handle)
 
+    def start_all_gather(self, parts: Tensor) -> None:
+        self.all_gather(parts)
+
     def start_reduce_scatter(self, parts: Tensor) -> None:
         parts[self.group.rank] = self.reduce_scatter(parts)
 
@@ -50,9 +57,12 @@ class GlooCollectives(Collectives):
     """Gloo's own all-gather and reduce-scatter take several times as long as these."""
 
     def all_gather(self, parts: Tensor) -> None:
+        self.start_all_gather(parts)()
+
+    def start_all_gather(self, parts: Tensor) -> Callable[[], Any]:
         handle = self.group.handle
-        for work in [dist.broadcast(part, group=handle, group_src=i, async_op=True) for i, part in enumerate(parts)]:
-            work.wait()
+        works = [dist.broadcast(part, group=handle, group_src=i, async_op=True) for i, part in enumerate(parts)]
+        return lambda: [work.wait() for work in works]
 
     def start_reduce_scatter(self, parts: Tensor) -> Callable[[], Any]:
         return dist.all_reduce(parts, group=self.group.handle, async_op=True).wait

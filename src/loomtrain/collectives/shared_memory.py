@@ -75,8 +75,11 @@ class SharedMemoryCollectives(Collectives):
                 if other != self.rank:
                     rows[other, part] = slots[other, 0]
 
+    def start_all_gather(self, parts: Tensor) -> Callable[[], Any]:
+        return partial(self.all_gather, parts)  # no core is free to overlap it
+
     def start_reduce_scatter(self, parts: Tensor) -> Callable[[], Any]:
-        return partial(self._sum_into, parts[self.rank], parts)  # no core is free to overlap it
+        return partial(self._sum_into, parts[self.rank], parts)
 
     def reduce_scatter(self, parts: Tensor) -> Tensor:
         return self._sum_into(torch.empty_like(parts[0]), parts)

@@ -1,6 +1,7 @@
 """Build one rank's part of a run from a config. Every command goes through here."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -20,6 +21,7 @@ from loomtrain.parallel.data_parallel import Buckets
 from loomtrain.parallel.mesh import Mesh
 from loomtrain.parallel.sharding import shard_model
 from loomtrain.parallel.tensor_parallel import CustomOpSequenceParallel, FunctionalSequenceParallel
+from loomtrain.parallel.zero import ShardedBuckets
 from loomtrain.tasks.base import Task
 from loomtrain.utils import torch_private
 
@@ -43,8 +45,10 @@ def build(config: Config, inputs: Inputs, mesh: Mesh) -> Run:
         return not name.endswith("bias") and (settings.do_layer_norm_weight_decay or not name.endswith("norm.weight"))
 
     stages = stages_of(config, task.architecture, layout)
-    shards = shard_model(model, mesh, stages[mesh.pp.rank :: layout.pp])
-    buckets = Buckets(shards, decays, mesh, dtype, config.distributed_strategy.zero1)
+    mine, strategy = stages[mesh.pp.rank :: layout.pp], config.distributed_strategy
+    sharded = strategy.zero1 and strategy.zero_stage > 1 and layout.zero_ranks() > 1
+    create_buckets = partial(ShardedBuckets, model, mine, strategy.zero_stage) if sharded else Buckets
+    buckets = create_buckets(shard_model(model, mesh, mine), decays, mesh, dtype, strategy.zero1)
     optimizer = create_optimizer(settings.optim, buckets.trainable, device.portable)
 
     size = micro_batch_size_of(config, task.architecture, layout)

@@ -105,7 +105,7 @@ class Run:
         count = len(mine)
         if self.shape.static:
             count = -(-self.config.data.global_batch_size // layout.dp)
-        elif layout.ep > 1:
+        elif layout.ep > 1 or self.buckets.in_lockstep:
             count = -(-len(indices) // layout.dp)
         groups = (examples[first : first + self.micro_batch_size] for first in range(0, count, self.micro_batch_size))
         return [collate(list(chain(*group)), self.shape, self.device.torch_device) for group in groups]

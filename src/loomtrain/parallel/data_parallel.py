@@ -1,5 +1,6 @@
 """Data parallelism and ZeRO-1. They act on a few flat buckets of parameters, not on single tensors."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -22,7 +23,7 @@ class Bucket:
     """Shards that are treated alike. The model's parameters are views of `weights`.
 
     `master` is the fp32 part that this rank updates: under ZeRO-1 its partition, else all. In fp32 it is a view too,
-    and frozen weights are their own master.
+    and frozen weights are their own master. It covers `span` of the bucket, and its gradient is `gradients[owned]`.
     """
 
     def __init__(self, shards: list[Shard], decays: bool, mesh: Mesh, dtype: torch.dtype, zero1: Collectives | None):
@@ -31,15 +32,22 @@ class Bucket:
         self.starts = [0]
         for shard in shards:
             self.starts.append(self.starts[-1] + round_up(shard.size, _ALIGNMENT))
-        size = round_up(self.starts.pop(), _ALIGNMENT * self.data.size)
-        self.zero1 = zero1 if self.trainable else None
-        self.partition = slice(size // self.data.size * self.data.rank, size // self.data.size * (self.data.rank + 1))
-        self.owned = self.partition if self.zero1 else slice(0, size)
-
-        self.weights = torch.zeros(size, dtype=dtype, device=mesh.device.torch_device)
-        self.master = self.weights[self.owned].float() if self.trainable else self.weights
-        self.gradients = self.weights.new_zeros(size if self.trainable else 0, dtype=torch.float32)
+        self.size = round_up(self.starts.pop(), _ALIGNMENT * self.data.size)
+        self.zero1 = zero1
+        part = self.size // self.data.size
+        self.partition = slice(part * self.data.rank, part * (self.data.rank + 1))
         self.finish: Callable[[], Any] | None = None  # the reduction under way
+        self._allocate(dtype)
+
+    def _allocate(self, dtype: torch.dtype) -> None:
+        self.span = self.owned = self.partition if self.zero1 and self.trainable else slice(0, self.size)
+        self._allocate_weights(dtype)
+        self.gradients = self.weights.new_zeros(self.size * self.trainable, dtype=torch.float32)
+
+    def _allocate_weights(self, dtype: torch.dtype) -> None:
+        self.weights = torch.zeros(self.size, dtype=dtype, device=self.mesh.device.torch_device)
+        self.master = self.weights[self.span].float() if self.trainable else self.weights
+        self.parameters = [nn.Parameter(view, self.trainable) for view in self.views(self.weights)]
 
     def views(self, flat: Tensor) -> list[Tensor]:
         pairs = zip(self.shards, self.starts, strict=True)
@@ -65,7 +73,7 @@ class Bucket:
 
     def load(self, owned: Tensor, read: ReadChunk) -> None:
         target = torch.zeros(len(owned), dtype=owned.dtype) if self.mesh.device.portable else owned
-        for chunk in self._chunks(target, self.owned):
+        for chunk in self._chunks(target, self.span):
             read(chunk)
         if target is not owned:
             owned.copy_(target)
@@ -75,7 +83,7 @@ class Bucket:
         for shard, start in zip(self.shards, self.starts, strict=True):
             first, stop = max(start, span.start), min(start + shard.size, span.stop)
             if first < stop:
-                yield from shard.chunks(owned[first - self.owned.start : stop - self.owned.start], first - start)
+                yield from shard.chunks(owned[first - self.span.start : stop - self.span.start], first - start)
 
     @property
     def is_first_replica(self) -> bool:
@@ -83,7 +91,7 @@ class Bucket:
 
     def squared_norm(self, owned: Tensor) -> Tensor:
         """This rank's term of a squared norm to which every element of the model adds once."""
-        partition = owned[self.partition.start - self.owned.start : self.partition.stop - self.owned.start]
+        partition = owned[self.partition.start - self.span.start : self.partition.stop - self.span.start]
         # By rows, because torch's norm of one long vector loses digits.
         norms = torch.linalg.vector_norm(partition.view(-1, _ALIGNMENT), dim=1, dtype=torch.float32)
         return norms.square().sum() * self.is_first_replica
@@ -95,45 +103,48 @@ class Bucket:
         elif data.size > 1:
             self.finish = dist.all_reduce(self.gradients, group=data.handle, async_op=True).wait
 
-    def finish_reduction(self) -> None:
+    def wait_for_reduction(self) -> None:
         if self.finish is not None:
             self.finish()
             self.finish = None
+
+    def finish_reduction(self) -> None:
+        self.wait_for_reduction()
         for group in self.replicas:
             group.all_reduce(self.gradients[self.owned])
 
     def all_gather_params(self) -> None:
         """Bring the model's weights up to date with every rank's master."""
         if self.weights.dtype != self.master.dtype:
-            self.weights[self.owned] = self.master
-        if self.zero1:
+            self.weights[self.span] = self.master
+        if self.zero1 and self.trainable:
             self.zero1.all_gather(self.weights.view(self.data.size, -1))
 
 
 class Buckets:
     """Gives a sharded model real parameters, and sums their gradients: over micro-batches in fp32, then over ranks."""
 
+    in_lockstep = False  # whether a pass has collectives among the data-parallel ranks
+
     def __init__(self, shards: list[Shard], decays: Callable[[str], bool], mesh: Mesh, dtype: torch.dtype, zero1: bool):
+        self.mesh, self.decays = mesh, decays
         data = {id(shard.data): shard.data for shard in shards if zero1 and shard.data.size > 1}
         collectives = {key: mesh.device.collectives(group) for key, group in data.items()}
         self.all = [
-            Bucket(alike, decays(alike[0].name), mesh, dtype, collectives.get(id(alike[0].data)))
-            for alike in _assign_buckets(shards, decays)
+            self._bucket_class(alike[0])(alike, decays(alike[0].name), mesh, dtype, collectives.get(id(alike[0].data)))
+            for alike in _assign_buckets(shards, self._kind)
         ]
-        self.mesh, self.trainable = mesh, [bucket for bucket in self.all if bucket.trainable]
+        self.trainable = [bucket for bucket in self.all if bucket.trainable]
         self._sums: dict[str, Tensor] = {}
         self._untouched: set[str] = set()
-        self._in_a_pass = dict.fromkeys(self.trainable, 0)  # gradients that a micro-batch brings
+        self._in_a_pass: Counter[Bucket] = Counter()  # gradients that a micro-batch brings
         self._awaited: dict[Bucket, int] = {}  # gradients still to come, for buckets not yet being reduced
         for bucket in self.all:
-            for shard, view in zip(bucket.shards, bucket.views(bucket.weights), strict=True):
-                parameter = nn.Parameter(view, shard.trainable)
+            for shard, parameter in zip(bucket.shards, bucket.parameters, strict=True):
                 for module, attribute in shard.holders:
                     setattr(module, attribute, parameter)
-                if shard.trainable:
-                    self._register_hooks(bucket, shard, parameter)
-        for bucket in self.trainable:
-            self._sums |= zip((shard.name for shard in bucket.shards), bucket.views(bucket.gradients), strict=True)
+            if bucket.trainable:
+                self._register_hooks(bucket)
 
     def start_step(self, micro_batches: int) -> None:
         self._untouched = set(self._sums)
@@ -159,13 +170,25 @@ class Buckets:
             bucket.all_gather_params()
             bucket.mesh.device.mark_step()
 
-    def _register_hooks(self, bucket: Bucket, shard: Shard, parameter: Tensor) -> None:
-        sparse = bucket.mesh.device.kernels.sparse_embedding_grad
-        embeddings = [module for module, _ in shard.holders if sparse and isinstance(module, VocabParallelEmbedding)]
-        for embedding in embeddings:
-            embedding.sparse_grad_hook = partial(self._accumulate_rows, bucket, shard.name)
-        parameter.register_post_accumulate_grad_hook(partial(self._accumulate, bucket, shard.name))
-        self._in_a_pass[bucket] += len(embeddings) + (len(embeddings) < len(shard.holders))
+    def _kind(self, shard: Shard) -> Any:
+        """Only shards of one kind share a bucket."""
+        return shard.trainable, self.decays(shard.name), *(tuple(each.ranks) for each in (shard.data, *shard.replicas))
+
+    def _bucket_class(self, shard: Shard) -> type[Bucket]:
+        return Bucket
+
+    def _register_hooks(self, bucket: Bucket) -> None:
+        self._sums |= zip((shard.name for shard in bucket.shards), bucket.views(bucket.gradients), strict=True)
+        for shard, parameter in zip(bucket.shards, bucket.parameters, strict=True):
+            embeddings = self._sparse_embeddings(shard)
+            for embedding in embeddings:
+                embedding.sparse_grad_hook = partial(self._accumulate_rows, bucket, shard.name)
+            parameter.register_post_accumulate_grad_hook(partial(self._accumulate, bucket, shard.name))
+            self._in_a_pass[bucket] += len(embeddings) + (len(embeddings) < len(shard.holders))
+
+    def _sparse_embeddings(self, shard: Shard) -> list[VocabParallelEmbedding]:
+        sparse = self.mesh.device.kernels.sparse_embedding_grad
+        return [module for module, _ in shard.holders if sparse and isinstance(module, VocabParallelEmbedding)]
 
     def _accumulate(self, bucket: Bucket, name: str, parameter: Tensor) -> None:
         assert parameter.grad is not None
@@ -191,12 +214,12 @@ class Buckets:
             first.start_reduction()
 
 
-def _assign_buckets(shards: list[Shard], decays: Callable[[str], bool]) -> list[list[Shard]]:
+def _assign_buckets(shards: list[Shard], kind_of: Callable[[Shard], Any]) -> list[list[Shard]]:
     """Lists of like shards, in the order in which a backward pass completes them."""
     lists: list[list[Shard]] = []
     filling: dict[Any, list[Shard]] = {}
     for shard in reversed(shards):
-        kind = (shard.trainable, decays(shard.name), id(shard.data), *(tuple(each.ranks) for each in shard.replicas))
+        kind = kind_of(shard)
         if kind not in filling or sum(each.size for each in filling[kind]) + shard.size > _BUCKET_SIZE:
             filling[kind] = []
             lists.append(filling[kind])

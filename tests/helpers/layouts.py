@@ -1,0 +1,124 @@
+"""Training in a layout, step by step, and comparing that with one device."""
+
+from functools import cache, partial
+
+import torch
+
+from helpers.gather import joined
+from helpers.one_device import run_of
+from helpers.oracle import assert_identical, assert_rounding
+from helpers.processes import on_ranks
+from loomtrain import devices, load_config
+from loomtrain.checkpoint.state import weight_chunks
+from loomtrain.config.derive import layout_of
+from loomtrain.engine.build import build
+from loomtrain.engine.dpo_reference import provide_reference
+from loomtrain.engine.inputs import gather_inputs
+from loomtrain.parallel.mesh import Mesh
+from loomtrain.parallel.sharding import shape_of_slices
+from loomtrain.parallel.zero import Zero3Bucket
+from loomtrain.preflight.verify import gradient_chunks
+
+_KEYS = {
+    "tp": "distributed_strategy.tensor_model_parallel_size",
+    "pp": "distributed_strategy.pipeline_model_parallel_size",
+    "virtual_pp": "distributed_strategy.virtual_pipeline_model_parallel_size",
+    "cp": "distributed_strategy.context_parallel_size",
+    "ep": "distributed_strategy.expert_model_parallel_size",
+    "zero": "distributed_strategy.zero_stage",
+    "shard": "distributed_strategy.zero_shard_size",
+    "micro": "data.micro_batch_size",
+    "recompute": "model.activations_checkpoint_granularity",
+    "portable": "trainer.portable",
+}
+
+
+def layout(**settings):
+    return tuple(f"{_KEYS[name]}={value}" for name, value in settings.items())
+
+
+def assert_copies_are_current(run, masters):
+    """Every rank's model has exactly the master weights: replicated, tied and key/value copies alike."""
+    for bucket in run.buckets.all:
+        if sharded := isinstance(bucket, Zero3Bucket):
+            assert not bucket.is_gathered or not bucket.trainable
+            bucket.start_gather()
+            bucket.finish_gather()
+        for shard in bucket.shards:
+            for module, attribute in shard.holders:
+                held = getattr(module, attribute)
+                assert held.shape == shape_of_slices(shard.slices)
+                assert torch.equal(held, masters[f"weights/{shard.name}"][shard.slices].to(held.dtype)), shard.name
+        if sharded:
+            bucket.release()
+
+
+def five_steps(run, stop, count=5):
+    train_step, steps = run.train_step, []
+    provide_reference(run, None, lambda: run.read_initial_weights)
+    train_step.buckets.load_params(run.read_initial_weights)
+    first = weights = joined(run, weight_chunks(train_step.buckets))
+    for step in range(count):
+        result = train_step.forward_backward(run.training_batch(step), step)
+        assert len(set(run.mesh.cpu.all_gather_object(tuple(result.values.tolist())))) == 1
+        steps.append({"loss": result.loss, "norm": result.gradient_norm, **joined(run, gradient_chunks(run))})
+        run.set_learning_rate(step)
+        train_step.optimizer_step(result)
+        weights = joined(run, weight_chunks(train_step.buckets))
+        assert_copies_are_current(run, weights)
+    sums = sum(
+        torch.tensor(train_step.evaluate(run.validation_batch(index))[0]) for index in range(run.validation_batches)
+    )
+    train_step.add_parameter_norm(result)
+    return {"first": first, "steps": steps, "last": weights, "validation": sums, "norm": result.parameter_norm}
+
+
+def assert_same_training(actual, expected):
+    assert_identical(actual["first"], expected["first"])
+    for step, (ours, theirs) in enumerate(zip(actual["steps"], expected["steps"], strict=True)):
+        assert_rounding(ours, theirs, f"step {step}")
+    assert_rounding(actual["last"], expected["last"])
+    assert_rounding(actual["norm"], expected["norm"])
+    assert_rounding(actual["validation"][0], expected["validation"][0])
+    ours, theirs = actual["validation"][1:], expected["validation"][1:]
+    counts = theirs == theirs.round()
+    assert torch.equal(ours[counts], theirs[counts])
+    assert_rounding(ours, theirs)
+
+
+def three_steps(run, stop):
+    """In the zoo's data the third is an epoch's short last one."""
+    return five_steps(run, stop, 3)
+
+
+def in_one_launch(ranks, cases, work=three_steps):
+    """What `work` returns for each case's words. A launch costs more than training a tiny model does."""
+    return on_ranks((cases[0][0], f"trainer.devices={ranks}"), partial(_each_case, cases, work))
+
+
+def _each_case(cases, work, first, stop):
+    results, ranks, rank = [], first.mesh.world.size, first.mesh.rank
+    for path, *overrides in cases:
+        config = load_config(path, [*overrides, f"trainer.devices={ranks}"])
+        device = devices.select(config)
+        device.setup(rank, ranks)
+        first.mesh.cpu.broadcast_object(lambda config=config: bool(gather_inputs(config)))  # fills the token cache
+        inputs = gather_inputs(config)
+        mesh = Mesh(layout_of(config, ranks), rank, device, inputs.task.architecture.kv_heads, 300)
+        results.append(work(build(config, inputs, mesh), stop))
+    return results
+
+
+@cache
+def on_one_device(*words):
+    return three_steps(run_of(*words), None)
+
+
+def assert_all_train_as_one_device(ranks, cases):
+    """Each case is the words of a job and those of its layout."""
+    found = in_one_launch(ranks, [(*job, *split) for job, split in cases])
+    for (job, split), actual in zip(cases, found, strict=True):
+        try:
+            assert_same_training(actual, on_one_device(*job))
+        except AssertionError as error:
+            raise AssertionError(f"{' '.join(map(str, (*job, *split)))}: {error}") from error
