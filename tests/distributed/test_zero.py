@@ -1,23 +1,13 @@
 """ZeRO-2 and ZeRO-3, and batches that do not divide among the ranks."""
 
-from helpers.layouts import assert_all_train_as_one_device, in_one_launch, layout, three_steps
+from helpers.layouts import assert_all_train_as_one_device, dpo, in_one_launch, layout, three_steps
 from helpers.oracle import assert_identical
-from helpers.zoo import WORDS, write_rows
 
 from loomtrain.collectives.backends import GlooCollectives
 from loomtrain.parallel.zero import Zero3Bucket
 
 ALIGN = "model_alignment_strategy"
 LORA = f"{ALIGN}.peft.lora_rank=2"
-
-
-def dpo(zoo):
-    """Seven pairs, so that a batch of six is followed by a batch of one."""
-    text = lambda first, count: " ".join(WORDS[first : first + count])  # noqa: E731
-    rows = [{"prompt": text(n, 1 + n), "chosen": text(20 + n, 2), "rejected": text(40, 1 + n % 3)} for n in range(7)]
-    path = write_rows(zoo.root / "pairs.jsonl", rows)
-    data = f"data.train_dir={path}", f"data.val_dir={path}", "data.global_batch_size=6"
-    return zoo.config("llama_tied"), *data, f"{ALIGN}.dpo.kl_beta=0.3"
 
 
 def test_four_ranks_that_shard_gradients_or_weights_train_what_one_device_trains(zoo):

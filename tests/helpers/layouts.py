@@ -8,6 +8,7 @@ from helpers.gather import joined
 from helpers.one_device import run_of
 from helpers.oracle import assert_identical, assert_rounding
 from helpers.processes import on_ranks
+from helpers.zoo import WORDS, write_rows
 from loomtrain import devices, load_config
 from loomtrain.checkpoint.state import weight_chunks
 from loomtrain.config.derive import layout_of
@@ -35,6 +36,15 @@ _KEYS = {
 
 def layout(**settings):
     return tuple(f"{_KEYS[name]}={value}" for name, value in settings.items())
+
+
+def dpo(zoo):
+    """Seven pairs, so that a batch of six is followed by a batch of one."""
+    text = lambda first, count: " ".join(WORDS[first : first + count])  # noqa: E731
+    rows = [{"prompt": text(n, 1 + n), "chosen": text(20 + n, 2), "rejected": text(40, 1 + n % 3)} for n in range(7)]
+    path = write_rows(zoo.root / "pairs.jsonl", rows)
+    data = f"data.train_dir={path}", f"data.val_dir={path}", "data.global_batch_size=6"
+    return zoo.config("llama_tied"), *data, "model_alignment_strategy.dpo.kl_beta=0.3"
 
 
 def assert_copies_are_current(run, masters):

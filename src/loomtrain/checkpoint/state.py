@@ -123,7 +123,8 @@ class Checkpoint:
 
     @property
     def head(self) -> Head:
-        return Head.CLASSIFICATION if self.state["model"]["classifies"] else Head.LM
+        model = self.state["model"]
+        return Head[model.get("head") or ("CLASSIFICATION" if model["classifies"] else "LM")]
 
     def model_files(self) -> dict[str, bytes]:
         """By relative path, which never leaves the folder that they are written to."""

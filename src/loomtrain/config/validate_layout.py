@@ -43,16 +43,17 @@ def layout_problems(config: Config, architecture: Architecture | None, ranks: in
 
 
 def workable_layouts(config: Config, architecture: Architecture, ranks: int) -> list[Layout]:
-    """Those with at least one example of a batch for each data-parallel rank."""
+    """Those that leave no rank idle: DP ranks all get an example of a full batch, and CP ranks an attention head."""
     layouts = [
         Layout(dp, tp, pp, cp=ranks // (tp * pp * dp), ep=ep)
         for tp in _divisors(ranks)
         for pp in _divisors(ranks // tp)
         for dp in reversed(_divisors(ranks // (tp * pp)))
-        for ep in _divisors(math.gcd(dp, _experts(architecture) or 1))
+        for ep in _divisors(math.gcd(dp, architecture.experts or 1))
     ]
-    batch = config.data.global_batch_size
-    return [layout for layout in layouts if layout.dp <= batch and not any(_split_problems(architecture, layout))]
+    batch, heads = config.data.global_batch_size, architecture.heads
+    busy = (layout for layout in layouts if layout.dp <= batch and layout.tp * layout.cp <= heads)
+    return [layout for layout in busy if not any(_split_problems(architecture, layout))]
 
 
 def _distance(given: Layout, other: Layout) -> tuple[bool, float]:
@@ -75,10 +76,6 @@ def _overrides(config: Config, given: Layout, other: Layout) -> str:
     return " ".join(override for override, is_needed in needed.items() if is_needed)
 
 
-def _experts(model: Architecture) -> int:
-    return getattr(model, "experts", 0)
-
-
 def _divisors(number: int) -> list[int]:
     small = [divisor for divisor in range(1, math.isqrt(number) + 1) if number % divisor == 0]
     return sorted({*small, *(number // divisor for divisor in small)})
@@ -87,24 +84,18 @@ def _divisors(number: int) -> list[int]:
 def _tensor_parallel_sizes(model: Architecture) -> list[int]:
     """A rank holds whole key/value heads with all their query heads, or else an equal part of one's query heads."""
     sizes = [*range(1, model.kv_heads), *(model.kv_heads * each for each in _divisors(model.heads // model.kv_heads))]
-    narrowest = min(model.vocab_size, model.ffn_size, getattr(model, "expert_size", 0) or model.ffn_size)
+    narrowest = min(model.vocab_size, model.ffn_size, model.expert_size if model.experts else model.ffn_size)
     return [tp for tp in sizes if tp <= narrowest]
 
 
 def _split_problems(model: Architecture, layout: Layout) -> Iterator[str]:
     tp, sizes = layout.tp, _tensor_parallel_sizes(model)
-    fewest_heads = model.kv_heads // tp * (model.heads // model.kv_heads) or model.heads // tp
     if tp not in sizes:
         yield (
             f"{TP}={tp} cannot split the model's {model.heads} heads, {model.kv_heads} key/value heads and "
             f"MLP of {model.ffn_size}. Use {short_list(sizes, 16)}."
         )
-    elif layout.cp > fewest_heads:
-        yield (
-            f"{CP}={layout.cp} needs an attention head for each of its ranks, and {TP}={tp} leaves a rank "
-            f"{fewest_heads} of the model's {model.heads}. Use at most {fewest_heads}."
-        )
-    if (experts := _experts(model)) % layout.ep:
+    if (experts := model.experts) % layout.ep:
         dividing = short_list(_divisors(experts), 10)
         yield f"{EP}={layout.ep} does not divide the model's {experts} experts. Use {dividing}."
     elif layout.ep > 1 and not experts:

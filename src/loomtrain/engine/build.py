@@ -15,12 +15,11 @@ from loomtrain.engine.inputs import Inputs, lora_of
 from loomtrain.engine.run import Run
 from loomtrain.engine.step import TrainStep
 from loomtrain.families.family import Head
-from loomtrain.models.linear import NO_TP
 from loomtrain.optim.optimizers import create_optimizer
 from loomtrain.parallel.data_parallel import Buckets
 from loomtrain.parallel.mesh import Mesh
+from loomtrain.parallel.model_parallel import model_parallelism
 from loomtrain.parallel.sharding import shard_model
-from loomtrain.parallel.tensor_parallel import CustomOpSequenceParallel, FunctionalSequenceParallel
 from loomtrain.parallel.zero import ShardedBuckets
 from loomtrain.tasks.base import Task
 from loomtrain.utils import torch_private
@@ -32,9 +31,8 @@ def build(config: Config, inputs: Inputs, mesh: Mesh) -> Run:
     mixed = device.supports_bf16 if config.precision.type == "auto" else config.precision.type != "fp32"
     dtype = torch.bfloat16 if mixed else torch.float32
 
-    kind = FunctionalSequenceParallel if device.portable else CustomOpSequenceParallel
-    tp = kind(mesh, config.precision.parallel_layers_reduce_dtype == "fp32") if layout.tp > 1 else NO_TP
-    model = models.create(task.architecture, task.head, lora_of(task), tp=tp, kernels=device.kernels)
+    parallelism = model_parallelism(mesh, config.precision.parallel_layers_reduce_dtype == "fp32")
+    model = models.create(task.architecture, task.head, lora_of(task), kernels=device.kernels, **parallelism)
     parameters = sum(parameter.numel() for parameter in model.parameters())
     if settings.activations_checkpoint_granularity == "full":
         model.apply_activation_checkpointing(("block",))

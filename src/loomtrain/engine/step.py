@@ -11,6 +11,7 @@ from torch import Tensor
 
 from loomtrain.data import MicroBatch
 from loomtrain.models.base import Model
+from loomtrain.models.routing import routing_metrics, routing_size
 from loomtrain.optim.optimizers import LegacyAdamW
 from loomtrain.parallel.data_parallel import Buckets
 from loomtrain.parallel.mesh import Mesh
@@ -40,7 +41,7 @@ class StepResult:
     save = property(lambda self: self._on_host[4] > 0)  # some rank's clock asked for a checkpoint
     # A compile-only run computes arbitrary numbers, hence `abs`.
     parameter_norm = property(lambda self: math.sqrt(abs(self._on_host[5])))  # after `add_parameter_norm`
-    sums = property(lambda self: self._on_host[6:])  # for `Task.unflatten`, if the task has metrics in training
+    sums = property(lambda self: self._on_host[6:])  # the task's flattened loss, then those of the experts' routing
 
     @property
     def finite(self) -> bool:
@@ -65,7 +66,7 @@ class TrainStep:
         """Leave in the buckets the clipped gradient of the global batch's mean loss."""
         self.buckets.start_step(len(batches))
         with torch.enable_grad():
-            sums = self._run_micro_batches(batches, step)
+            sums, routing = self._run_micro_batches(batches, step)
         self.buckets.finish_grad_sync()
 
         # One all-reduce carries all of the step's scalars.
@@ -73,7 +74,7 @@ class TrainStep:
         squares = sum(bucket.squared_norm(bucket.gradients[bucket.owned]) for bucket in self.buckets.trainable)
         from_host = to_device(torch.tensor([tokens, stop(), self.wants_save, 0], dtype=sums.dtype), sums.device)
         sums = sums if self.task.metrics_in_training else sums[:2]
-        reduced = self.mesh.world.all_reduce(torch.cat([sums.new_zeros(1) + squares, from_host, sums]))
+        reduced = self.mesh.world.all_reduce(torch.cat([sums.new_zeros(1) + squares, from_host, sums, routing]))
         squared_norm, total = reduced[0], reduced[5]
         count = reduced[6] + (reduced[6] == 0)  # a sum of weights may lie below 1
 
@@ -104,7 +105,7 @@ class TrainStep:
     def evaluate(self, batches: list[MicroBatch], stop: Callable[[], bool] = bool) -> tuple[list[float], bool]:
         """The flattened loss of the global batch, and whether some rank was asked to stop."""
         with torch.no_grad():
-            sums = self._run_micro_batches(batches, None)
+            sums, _ = self._run_micro_batches(batches, None)
         sums = self.mesh.world.all_reduce(torch.cat([sums, to_device(torch.tensor([float(stop())]), sums.device)]))
         self.mesh.device.mark_step()
         *totals, stopping = sums.cpu().tolist()
@@ -123,6 +124,11 @@ class TrainStep:
         vars(result).pop("_on_host", None)  # an optimizer that is not fused has had to read it
         self.mesh.device.mark_step()
 
+    def routing_metrics(self, result: StepResult) -> dict[str, float]:
+        """The experts' balance loss and loads. A dense model has none."""
+        architecture, sums = self.model.architecture, result.sums
+        return routing_metrics(architecture, sums[len(sums) - routing_size(architecture) :], count=sums[1])
+
     def empty_activations(self, batch: MicroBatch) -> Tensor:
         """A buffer for what passes from one block to the next."""
         tokens, width = (
@@ -136,9 +142,10 @@ class TrainStep:
         """Of the ranks that work on the same examples, only one adds them to the totals."""
         return self.mesh.tp.rank == self.mesh.cp.rank == 0 and self.mesh.pp.rank == self.mesh.layout.pp - 1
 
-    def _run_micro_batches(self, batches: list[MicroBatch], step: int | None) -> Tensor:
+    def _run_micro_batches(self, batches: list[MicroBatch], step: int | None) -> tuple[Tensor, Tensor]:
         device = self.mesh.device
         sums = torch.zeros(self.task.flat_size, device=device.torch_device)
+        routing = sums.new_zeros(routing_size(self.model.architecture))
         if self.model.training != (step is not None):
             self.model.train(step is not None)
 
@@ -146,6 +153,8 @@ class TrainStep:
             if step is not None:
                 device.seed(derive_seed(self.seed, "dropout", step, index, stage, self.mesh.rank))
             output = self.model(self.stages[stage], x, batches[index])
+            if len(routing) and step is not None:
+                routing.add_(self.model.routing.sums())
             if stage < len(self.stages) - 1:
                 return output
             loss = self.task.loss(output, batches[index])
@@ -154,4 +163,4 @@ class TrainStep:
             return loss.total
 
         run_pipeline(self.mesh, len(batches), forward, lambda index: self.empty_activations(batches[index]))
-        return sums
+        return sums, routing

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from loomtrain.collectives.group import Group
 from loomtrain.models.base import Model
 from loomtrain.models.embedding import VocabParallel
-from loomtrain.models.linear import KeyValueLinear
 from loomtrain.parallel.mesh import DataGroups, Mesh
 from loomtrain.utils.arithmetic import split_range
 
@@ -120,7 +119,7 @@ def _slices_of(module: nn.Module, name: str, shape: tuple[int, ...], mesh: Mesh)
     if (dim := getattr(module, "expert_dims", {}).get(name)) is not None:
         sides[dim], data = split_range(shape[dim], mesh.ep.rank, mesh.ep.size), mesh.experts
     if (dim := getattr(module, "shard_dims", {}).get(name)) is not None:
-        replicas = mesh.kv_replicas if isinstance(module, KeyValueLinear) else mesh.alone
+        replicas = mesh.kv_replicas if getattr(module, "by_kv_head", False) else mesh.alone
         cut = getattr(module, "shard_range", split_range)
         part = cut(len(sides[dim]), mesh.tp.rank // replicas.size, mesh.tp.size // replicas.size)
         sides[dim] = sides[dim][part.start : part.stop]
