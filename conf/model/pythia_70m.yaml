@@ -1,0 +1,3 @@
+# @package _global_
+model:
+  pretrained: EleutherAI/pythia-70m

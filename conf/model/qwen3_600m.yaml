@@ -1,0 +1,3 @@
+# @package _global_
+model:
+  pretrained: Qwen/Qwen3-0.6B
