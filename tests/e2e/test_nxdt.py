@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import transformers
 from helpers import oracle
-from helpers.nxdt_shards import cut
+from helpers.nxdt_shards import cut, cut_gpt
 from helpers.one_device import inputs_of, run_of
 from helpers.oracle import assert_identical, assert_rounding
 from helpers.processes import ROOT, command, metrics, summary
@@ -17,6 +18,7 @@ from omegaconf import OmegaConf
 
 from loomtrain import UserError, load_config
 from loomtrain.config.derive import architecture_of
+from loomtrain.config.load import to_yaml
 
 SHARED = ROOT.parent / "shared/data"
 needs_shared = pytest.mark.skipif(
@@ -53,6 +55,95 @@ def test_every_arrangement_of_shards_exports_to_the_same_model(zoo, tmp_path, kv
     model = llama(zoo, num_attention_heads=8, num_key_value_heads=kv_heads)
     command("export", cut(model, tmp_path / "a.ckpt", **arrangement), "out", "--config", "config.json")
     assert_identical(load("llama", "out").state_dict(), model.state_dict())
+
+
+SIZES = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+SIZES |= {"max_position_embeddings": 16, "bos_token_id": 1, "eos_token_id": 2}
+GROUPED = {"intermediate_size": 48, "num_key_value_heads": 2, "rms_norm_eps": 1e-5, "rope_theta": 10000.0}
+SWIGLU = "activation: swiglu, normalization: rmsnorm, position_embedding_type: rope, has_bias: false, num_kv_heads: 2"
+UNTIED = "share_embeddings_and_output_weights: false"
+EXPERTS = GROUPED | {"num_local_experts": 3, "num_experts_per_tok": 2}
+NEOX = {"intermediate_size": 48, "use_parallel_residual": False, "rotary_pct": 1.0, "rotary_emb_base": 50}
+# As `transformers` describes each model, and as Megatron does.
+MODELS = {
+    "gpt2": ({"n_inner": 48, "activation_function": "gelu"}, "num_kv_heads: 4"),
+    "gpt_neox": (NEOX, f"position_embedding_type: rope, position_freq_base: 50, {UNTIED}"),
+    "mistral": (GROUPED | {"sliding_window": 3}, f"{SWIGLU}, {UNTIED}, sliding_window_size: 3"),
+    "mixtral": (EXPERTS, f"{SWIGLU}, {UNTIED}, moe: {{num_experts: 3, top_k: 2}}"),
+}
+
+
+def megatron_file(keys):
+    sizes = "num_layers: 2, hidden_size: 32, ffn_hidden_size: 48, num_attention_heads: 4, max_position_embeddings: 16"
+    Path("a.yaml").write_text(f"model_source: megatron\nmodel: {{{sizes}, vocab_size: 64, {keys}}}")
+    return "a.yaml"
+
+
+def random_model(kind):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **SIZES, **MODELS[kind][0])
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    for parameter in model.parameters():
+        parameter.data += 0.3 * torch.randn_like(parameter)
+    return model
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_a_megatron_file_and_its_checkpoint_export_to_the_model_that_they_mean(tmp_path, kind):
+    model, folder = random_model(kind), tmp_path / "a.ckpt"
+    cut_gpt(model, folder, tp=2) if "gpt" in kind else cut(model, folder, tp=2, pp=2, qkv="megatron")
+    assert "unused" not in command("export", folder, "out", "--config", megatron_file(MODELS[kind][1]))
+    exported, tokens = transformers.AutoModelForCausalLM.from_pretrained("out"), torch.arange(3, 19)[None]
+    assert_identical(exported.state_dict(), model.state_dict())
+    torch.testing.assert_close(exported(tokens).logits, model(tokens).logits)
+
+
+def test_an_hf_mixtral_checkpoint_is_converted_unless_its_experts_are_on_several_ranks(tmp_path):
+    model = random_model("mixtral")
+    model.config.to_json_file("config.json")
+    folder = cut(model, tmp_path / "a.ckpt", tp=4, qkv="fused_linear", copies=2, hardware="trn1", xser=True)
+    command("export", folder, "out", "--config", "config.json")
+    assert_identical(transformers.AutoModelForCausalLM.from_pretrained("out").state_dict(), model.state_dict())
+    (folder / "model/dp_rank_00_tp_rank_00_pp_rank_00.pt").rename(
+        folder / "model/dp_rank_00_ep_rank_01_tp_rank_00_pp_rank_00.pt"
+    )
+    assert "expert parallelism" in command("export", folder, "other", "--config", "config.json", status=2)
+
+
+def test_the_balance_loss_keeps_its_strength_and_dropped_tokens_are_spoken_of():
+    moe = "{num_experts: 4, top_k: 2, capacity_factor: 2.0, dropless: false, router_aux_loss_coef: 0.06}"
+    Path("a.yaml").write_text(f"model_source: hf\nmodel: {{model_config: {{model_type: mixtral}}, moe: {moe}}}")
+    config = load_config("a")
+    model = architecture_of(config)
+    assert (model.experts, model.experts_per_token, model.balance_coefficient) == (4, 2, 0.03)
+    assert "NxDT drops the tokens" in config.notices[0] and load_config("a", ["model.moe.dropless=true"]).notices == ()
+    Path("config.yaml").write_text(to_yaml(config))
+    assert architecture_of(load_config("config.yaml")).hf == model.hf
+    with pytest.raises(UserError, match=r"no experts.*model\.moe=null"):
+        load_config("a", ["model.model_config.model_type=llama"])
+    load_config("a", ["model.model_config.model_type=llama", "model.moe=null"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "override"),
+    [
+        ("gpt2", "model.num_kv_heads=2"),
+        ("gpt2", "model.kv_channels=16"),
+        ("gpt2", "model.has_bias=false"),
+        ("gpt2", "model.sliding_window_size=3"),
+        ("gpt2", "model.transformer_block_type=post_ln"),
+        ("gpt_neox", "model.rotary_percentage=0.5"),
+        ("mistral", "model.has_bias=true"),
+        ("mixtral", "model.moe.routing_algorithm=sinkhorn"),
+        ("mixtral", "model.moe.frequency=2"),
+        ("mixtral", "model.moe.normalize_top_k_affinities=false"),
+    ],
+)
+def test_a_model_that_no_family_has_is_refused_with_a_fix_that_works(kind, override):
+    with pytest.raises(UserError, match=f"{override} asks for") as caught:
+        load_config(megatron_file(MODELS[kind][1]), [override])
+    fixed = load_config("a", [override, str(caught.value).rpartition("Use ")[2]])
+    assert architecture_of(fixed).model_type == kind
 
 
 def test_copies_that_differ_are_all_kept(zoo, tmp_path):
@@ -183,26 +274,15 @@ def test_a_megatron_model_and_keys_in_other_sections_are_translated():
     assert load_config("a", ["data.context_parallel_size=2"]).distributed_strategy.context_parallel_size == 2
 
 
-REFUSED = {
-    "hf_mixtral_8x7b_config": "mixture of experts",
-    "hf_mixtral_8x7b_dropless_config": "mixture of experts",
-    "megatron_mixtral_8x7b_config": "mixture of experts",
-    "megatron_mixtral_8x7b_dropless_config": "mixture of experts",
-    "megatron_gpt_config": "a GPT model",
-    "megatron_mistral_config": "sliding-window attention",
-}
 FILES = sorted(path.stem for path in SHARED.glob("nxdt-configs/*.yaml"))
 
 
 @needs_shared
 @pytest.mark.parametrize("name", FILES)
-def test_each_of_nxdts_files_trains_when_shrunk_or_is_refused_by_name(zoo, tmp_path, name):
+def test_each_of_nxdts_files_trains_when_shrunk(zoo, tmp_path, name):
     path = SHARED / f"nxdt-configs/{name}.yaml"
-    if name in REFUSED:
-        assert f"asks for {REFUSED[name]}" in command("plan", path, status=2).replace("Mixtral's ", "")
-        return
     small = [
-        "parallel=tp2",
+        f"parallel={'cp2' if '_CP_' in name else 'tp2'}",
         "trainer.num_nodes=1",
         "trainer.max_steps=2",
         "data.global_batch_size=2",
@@ -214,10 +294,17 @@ def test_each_of_nxdts_files_trains_when_shrunk_or_is_refused_by_name(zoo, tmp_p
         "exp_manager.explicit_log_dir=run",
         "exp_manager.resume_from_checkpoint=null",
     ]
-    if name.startswith("hf"):
+    if name.startswith("hf_mixtral"):
+        small += [f"model.model_config={SHARED}/model-configs/Mixtral-8x7B-v0.1/config.json", "model.vocab_size=128"]
+        small += ["model.ffn_hidden_size=48", "model.num_attention_heads=4", "model.num_kv_heads=2"]
+    elif name.startswith("hf"):
         small += [f"model.model_config={zoo.folder('llama')}/config.json"]
     else:
-        small += ["model.ffn_hidden_size=48", "model.num_attention_heads=4", "model.num_kv_heads=2"]
+        small += [
+            "model.ffn_hidden_size=48",
+            "model.num_attention_heads=4",
+            f"model.num_kv_heads={4 if 'gpt' in name else 2}",
+        ]
     if "SFT" in name or "ORPO" in name:
         row = {"input": "w1", "output": "w2 w3", "prompt": "w1", "chosen": "w2", "rejected": "w3"}
         rows = write_rows(tmp_path / "rows.jsonl", [row] * 40)
@@ -236,14 +323,21 @@ def test_each_of_nxdts_files_trains_when_shrunk_or_is_refused_by_name(zoo, tmp_p
         ]
     assert command("train", path, *small).count("These keys have no effect") == 1
     assert summary("run")["global_step"] == 2 and 0 < summary("run")["reduced_train_loss"] < 12
-    load("llama", "run/model")
+    family = next((kind for kind in ("gpt2", "mistral", "mixtral") if kind.rstrip("2") in name), "llama")
+    assert transformers.AutoModelForCausalLM.from_pretrained("run/model").config.model_type == family
 
 
 @needs_shared
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in FILES if name not in REFUSED])
-def test_each_of_nxdts_llama_files_plans_at_full_size(name):
-    sizes = {"405B": "Llama-3-70B", "70B": "Llama-3-70B", "8B": "Llama-3-8B", "7B": "Llama-2-7B"}
+@pytest.mark.parametrize("name", FILES)
+def test_each_of_nxdts_files_plans_at_full_size(name):
+    sizes = {
+        "8x7b": "Mixtral-8x7B-v0.1",
+        "405B": "Llama-3-70B",
+        "70B": "Llama-3-70B",
+        "8B": "Llama-3-8B",
+        "7B": "Llama-2-7B",
+    }
     folder = SHARED / "model-configs" / next((model for size, model in sizes.items() if size in name), "")
     more = [f"model.model_config={folder}/config.json"] * name.startswith("hf")
     more += ["model.num_attention_heads=128", "model.ffn_hidden_size=53248"] * ("405B" in name)
@@ -256,7 +350,9 @@ def test_each_of_nxdts_llama_files_plans_at_full_size(name):
             "--json",
         )
     )
-    billions = next(int(size[:-1]) for size in sizes if size.lower() in name.lower())
+    others = {"gpt": 6.66, "mistral": 7.24, "8x7b": 46.7}
+    stated = others | {size.lower(): int(size[:-1]) for size in sizes if size not in others}
+    billions = next(count for size, count in stated.items() if size in name.lower())
     if name == "hf_llama_7B_config":  # it keeps 4 of the 32 layers
         billions = 4 * 0.202 + 0.262
     assert report["parameters"] == pytest.approx(billions * 1e9, rel=0.05)

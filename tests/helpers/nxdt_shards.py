@@ -1,4 +1,4 @@
-"""Cuts a `transformers` Llama into the files that NxDT would write."""
+"""Cuts a `transformers` Llama, Mistral, Mixtral or GPT into the files that NxDT would write."""
 
 import sys
 import types
@@ -9,7 +9,8 @@ import torch
 
 def cut(model, folder, *, tp, pp=1, qkv="split", copies=1, hardware="trn2", xser=False):
     config, whole = model.config, model.state_dict()
-    size, heads, kv_heads = config.head_dim, config.num_attention_heads, config.num_key_value_heads
+    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    size = config.head_dim or config.hidden_size // heads
     group = heads // (kv_heads * copies)
     if hardware == "trn1":
         kv_order = [head for _ in range(copies) for head in range(kv_heads)]
@@ -32,8 +33,24 @@ def cut(model, folder, *, tp, pp=1, qkv="split", copies=1, hardware="trn2", xser
         q = of_heads(weight("self_attn.q_proj"), query_order, rank)
         k, v = (of_heads(weight(f"self_attn.{name}_proj"), kv_order, rank) for name in "kv")
         out = torch.cat(of_heads(weight("self_attn.o_proj").T, query_order, rank)).T
-        gate_up = torch.cat([weight(f"mlp.{name}_proj").chunk(tp)[rank] for name in ("gate", "up")])
-        down = weight("mlp.down_proj").chunk(tp, 1)[rank]
+        if config.model_type == "mixtral":
+            experts, moe = model.model.layers[number].mlp.experts, "mlp.moe" if qkv == "megatron" else "mlp"
+            halves = [[half.chunk(tp)[rank] for half in each.chunk(2)] for each in experts.gate_up_proj.data]
+            mlp = {
+                f"{moe}.router.linear_router.weight": weight("mlp.gate"),
+                f"{moe}.expert_mlps.mlp_op.gate_up_proj.weight": torch.stack([torch.cat(each).T for each in halves]),
+                f"{moe}.expert_mlps.mlp_op.down_proj.weight": torch.stack(
+                    [each.T.chunk(tp)[rank] for each in experts.down_proj.data]
+                ),
+            }
+        else:
+            first, second = ("dense_h_to_4h", "dense_4h_to_h") if qkv == "megatron" else ("gate_up_proj", "down_proj")
+            mlp = {
+                f"mlp.{first}.weight": torch.cat(
+                    [weight(f"mlp.{name}_proj").chunk(tp)[rank] for name in ("gate", "up")]
+                ),
+                f"mlp.{second}.weight": weight("mlp.down_proj").chunk(tp, 1)[rank],
+            }
         norms = {f"{name}.weight": weight(name) for name in ("input_layernorm", "post_attention_layernorm")}
         if qkv == "megatron":
             mixed = (
@@ -45,11 +62,7 @@ def cut(model, folder, *, tp, pp=1, qkv="split", copies=1, hardware="trn2", xser
                 f"self_attention.{name}.weight": torch.cat([each for head in rows for each in head])
                 for name, rows in mixed.items()
             }
-            parts |= {
-                "self_attention.dense.weight": out,
-                "mlp.dense_h_to_4h.weight": gate_up,
-                "mlp.dense_4h_to_h.weight": down,
-            }
+            parts |= {"self_attention.dense.weight": out, **mlp}
             return {f"language_model.encoder.layers.{number}.{name}": each for name, each in (parts | norms).items()}
         attention = {
             "split": {"q_proj.weight": q, "k_proj.weight": k, "v_proj.weight": v},
@@ -58,7 +71,7 @@ def cut(model, folder, *, tp, pp=1, qkv="split", copies=1, hardware="trn2", xser
             "fused": {"qkv_proj.weight": q + k + v},
         }[qkv]
         parts = {f"self_attn.{name}": torch.cat(rows) for name, rows in attention.items()}
-        parts |= {"self_attn.o_proj.weight": out, "mlp.gate_up_proj.weight": gate_up, "mlp.down_proj.weight": down}
+        parts |= {"self_attn.o_proj.weight": out, **mlp}
         return {f"model.layers.{number}.{name}": each for name, each in (parts | norms).items()}
 
     def rows(name, rank):
@@ -83,6 +96,40 @@ def cut(model, folder, *, tp, pp=1, qkv="split", copies=1, hardware="trn2", xser
             (_save_xser if xser else torch.save)({name: each.clone() for name, each in state.items()}, path)
     for marker in ("checkpoint", "done"):
         (folder / marker).write_text("1")
+    return folder
+
+
+def cut_gpt(model, folder, *, tp):
+    """A GPT-2 or a GPT-NeoX, as Megatron's GPT."""
+    base, heads, is_gpt2 = model.base_model, model.config.num_attention_heads, model.config.model_type == "gpt2"
+    whole = {}  # each tensor, and the dimension that is sharded
+
+    def add(name, module, dim=None, order=slice(None)):
+        weight = module.weight.T if type(module).__name__ == "Conv1D" else module.weight
+        whole[f"{name}.weight"] = weight[order], dim
+        if getattr(module, "bias", None) is not None:
+            whole[f"{name}.bias"] = module.bias[order], None if dim == 1 else dim
+
+    rows = torch.arange(3 * model.config.hidden_size)
+    by_head = rows.view(3, heads, -1).transpose(0, 1).flatten() if is_gpt2 else rows
+    for number, block in enumerate(base.h if is_gpt2 else base.layers):
+        theirs = ["ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj"] if is_gpt2 else None
+        names = ["input_layernorm", "attention.query_key_value", "attention.dense", "post_attention_layernorm"]
+        names += ["mlp.dense_h_to_4h", "mlp.dense_4h_to_h"]
+        for name, source, dim in zip(names, theirs or names, (None, 0, 1, None, 0, 1), strict=True):
+            stored = f"encoder.layers.{number}.{name.replace('attention.', 'self_attention.')}"
+            add(stored, block.get_submodule(source), dim, by_head if "query" in name else slice(None))
+    add("embedding.word_embeddings", model.get_input_embeddings(), 0)
+    add("encoder.final_layernorm", base.ln_f if is_gpt2 else base.final_layer_norm)
+    if is_gpt2:
+        add("embedding.position_embeddings", base.wpe)
+    if not model.config.tie_word_embeddings:
+        add("output_layer", model.get_output_embeddings(), 0)
+    (folder / "model").mkdir(parents=True)
+    for rank in range(tp):
+        state = {name: each if dim is None else each.chunk(tp, dim)[rank] for name, (each, dim) in whole.items()}
+        state = {f"language_model.{name}": each.detach().clone() for name, each in state.items()}
+        torch.save(state, folder / f"model/dp_rank_00_tp_rank_{rank:02}_pp_rank_00.pt")
     return folder
 
 

@@ -136,6 +136,19 @@ def test_a_mapping_means_what_its_file_would():
     assert load_config({}, ["model=tiny_llama"]).name == "run"
 
 
+@pytest.mark.parametrize(("family", "head_size"), [("llama", 16), ("gpt2", 16), ("gpt_neox", 16), ("qwen3", 128)])
+def test_sizes_and_dropout_are_replaced_under_each_familys_own_keys(family, head_size):
+    sizes = {"num_layers": 3, "hidden_size": 512, "num_attention_heads": 32, "ffn_hidden_size": 40, "dropout": 0.25}
+    model = architecture_of(load_config({"model": {"model_config": {"model_type": family}, **sizes}}))
+    assert (model.layers, model.hidden_size, model.ffn_size, model.head_size) == (3, 512, 40, head_size)
+    assert (model.attention_dropout, model.notices) == (0.25, [])
+
+
+def test_a_task_that_could_not_be_exported_is_refused():
+    with pytest.raises(UserError, match=r"task=classification does not suit a granite model\. Use task=causal_lm"):
+        load_config({"task": "classification", "model": {"model_config": {"model_type": "granite"}}})
+
+
 def test_keys_without_effect_are_named():
     [notice] = load_config(
         overrides=["distributed_strategy.sequence_parallel=false", "model.optim.momentum=0.9"]

@@ -191,6 +191,7 @@ def test_an_optimizers_or_a_schedules_key_is_named_exactly_when_it_changes_nothi
 
 NO_CHECKPOINTS, NO_DATA = "exp_manager.create_checkpoint_callback=false", "data.val_fraction=0"
 BERT = "~model.model_config model.model_config={model_type:bert} task=masked_lm"
+OTHER = "~model.model_config model.model_config.model_type="
 
 
 @pytest.mark.parametrize(
@@ -224,6 +225,9 @@ BERT = "~model.model_config model.model_config={model_type:bert} task=masked_lm"
         ("distributed_strategy.virtual_pipeline_model_parallel_size=2", "parallel=auto", ""),
         ("data.mask_probability=0.3", BERT, ""),
         ("model.rope_theta=5", "", BERT),
+        ("model.rope_theta=5", OTHER + "gpt_neox", OTHER + "gpt2"),
+        ("model.sliding_window_size=5", OTHER + "mixtral", OTHER + "qwen2"),
+        ("model.moe.router_aux_loss_coef=1", "model=mixtral_8x7b", OTHER + "mixtral"),
         ("model.encoder_seq_length=64", "data.seq_length=null", ""),
         ("model.do_layer_norm_weight_decay=true", "", "model.optim.weight_decay=0"),
         ("model.make_vocab_size_divisible_by=8", "", "model.vocab_size=4096"),

@@ -59,7 +59,7 @@ def test_files_may_share_a_name_with_each_other_and_with_a_library():
         ("task._target_=bad.Mine", "NameError: name 'MARK' is not defined in line 2 of .*bad.py"),
         ("task=good.Mine", "Name your own code as"),
         ("task={levels:5}", "Name your own code as"),
-        ("model.family._target_=good.Mine", "is not a Family"),
+        ("model.family._target_=good.Mine", "Name a loomtrain.Family"),
     ],
 )
 def test_a_target_that_cannot_be_used_is_refused_with_the_cause(override, said):

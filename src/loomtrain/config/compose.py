@@ -19,7 +19,7 @@ from loomtrain.errors import UserError, suggest
 _PACKAGE = Path(__file__).parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"  # a wheel, or a clone
 
-_ARCHITECTURE = "pretrained", "model_config", "family", "make_vocab_size_divisible_by", *SIZE_KEYS
+_ARCHITECTURE = "pretrained", "model_config", "family", "moe", "make_vocab_size_divisible_by", *SIZE_KEYS
 # A group named on the command line first clears these keys, so that nothing of the file's choice is left under it.
 _GROUPS = {
     "model": [f"model.{name}" for name in _ARCHITECTURE],

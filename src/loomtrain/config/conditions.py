@@ -62,9 +62,16 @@ def _decays_norms(run: Situation) -> bool:
 
 def _has_the_parts(run: Situation) -> bool:
     parts = set(run.model.activations_checkpoint_recompute or ())
-    return run.model.activations_checkpoint_granularity == "selective" and (
-        run.architecture.causal or not parts & {"ActivationMultiplyMLP", "LlamaRMSNorm"}
-    )
+    if run.model.activations_checkpoint_granularity != "selective":
+        return False
+    model = run.architecture
+    lacks = {"ActivationMultiplyMLP": not model.gated_mlp or model.experts, "LlamaRMSNorm": model.norm == "layer"}
+    return not any(map(lacks.get, parts))
+
+
+def _has_biases(run: Situation) -> bool:
+    model = run.architecture
+    return not model.causal or model.norm == "layer" or model.attention_bias or model.mlp_bias
 
 
 def _reaches_the_profile(run: Situation) -> bool:
@@ -111,11 +118,10 @@ COMPILING = Condition(
 )
 
 NEW_MODEL = Condition("without a `config.json` in `model.pretrained`", lambda run: not run.is_hugging_face)
-DECODER = Condition("in a decoder", lambda run: run.architecture.causal)
-BIASES = Condition(
-    "in a model with biases",
-    lambda run: not run.architecture.causal or run.architecture.attention_bias or run.architecture.mlp_bias,
-)
+ROPE = Condition("in a model with RoPE", lambda run: run.architecture.rope_theta)
+WINDOW = Condition("in a model with a window", lambda run: run.architecture.window)
+BALANCING = Condition("with `output_router_logits`", lambda run: run.architecture.hf.get("output_router_logits"))
+BIASES = Condition("in a model with biases", _has_biases)
 TOKENIZER = Condition("with a tokenizer", lambda run: any(vars(run.config.data.tokenizer).values()))
 NO_OTHER_LENGTH = Condition(
     "without another `data.seq_length`", lambda run: run.config.data.seq_length in (None, run.model.encoder_seq_length)

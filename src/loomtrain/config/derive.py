@@ -3,6 +3,7 @@
 import math
 import re
 from itertools import pairwise
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,6 @@ from loomtrain.config.schema import SIZE_KEYS, Config
 from loomtrain.config.targets import register_family
 from loomtrain.errors import UserError
 from loomtrain.families.architecture import Architecture
-from loomtrain.families.keys import DROPOUT_KEYS
 from loomtrain.utils.arithmetic import round_up
 from loomtrain.utils.hub import model_file, read_json, refuse_adapter
 
@@ -23,16 +23,26 @@ def architecture_of(config: Config, tokenizer_size: int | None = None) -> Archit
     model, hf = config.model, _config_json(config)
     if model.family:
         register_family(model.family["_target_"])
-    changes = {theirs: getattr(model, ours) for ours, theirs in SIZE_KEYS.items() if getattr(model, ours) is not None}
+    changes = {theirs: size for ours, theirs in SIZE_KEYS.items() if (size := attrgetter(ours)(model)) is not None}
     if model.make_vocab_size_divisible_by and tokenizer_size and not is_hugging_face(model.pretrained):
         changes.setdefault("vocab_size", round_up(tokenizer_size, model.make_vocab_size_divisible_by))
     original = Architecture(hf)
-    if original.hf.get("head_dim") and original.head_size * original.heads == original.hidden_size:
+    is_derived = original.hf.get("head_dim") and not original.family.defaults.get("head_dim")
+    if is_derived and original.head_size * original.heads == original.hidden_size:
         # The file only spelled out hidden / heads, so the head size follows their new values.
-        resized = original.hf | changes
-        changes.setdefault("head_dim", resized["hidden_size"] // resized["num_attention_heads"])
+        width, heads = model.hidden_size or original.hidden_size, model.num_attention_heads or original.heads
+        changes.setdefault("head_dim", width // heads)
+    if not original.experts and any(each is not None for each in vars(model.moe).values()):
+        raise UserError(
+            f"model.moe is set, but a {original.model_type} model has no experts. Name one that has, such as "
+            "model=mixtral_8x7b, or add model.moe=null."
+        )
+    if model.moe.router_aux_loss_coef is not None:  # NxDT's balance loss is that of `transformers` divided by top_k
+        changes["router_aux_loss_coef"] = model.moe.router_aux_loss_coef / (
+            model.moe.top_k or original.experts_per_token
+        )
     if model.dropout is not None:
-        changes |= {key: model.dropout for key in DROPOUT_KEYS if original.hf.get(key) is not None}
+        changes |= dict.fromkeys(original.dropout_keys(task_class(config).head), model.dropout)
     return Architecture(hf, changes)
 
 

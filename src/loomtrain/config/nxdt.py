@@ -1,14 +1,14 @@
 """NxDT's spellings, turned into ours before the config is parsed. docs/migration.md is the user's side of this file."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any, get_args
 
 from loomtrain.config.compose import put, take
-from loomtrain.config.derive import is_hugging_face
+from loomtrain.config.nxdt_models import translate_experts, translate_megatron
 from loomtrain.config.parse import members, shown
 from loomtrain.config.registry import resolve_accelerator
 from loomtrain.config.schema import Peft, Recomputed
+from loomtrain.config.translation import Translation
 from loomtrain.hardware.detect import on_neuron
 
 _ALIGNMENT = "model_alignment_strategy"
@@ -41,59 +41,6 @@ _WITHOUT_EFFECT = {
     f"{_ALIGNMENT}.peft": "lora_verbose save_lora_base merge_lora save_lora_config_adapter merge_sharded_lora "
     "load_lora_from_ckpt",
 }
-# What makes Megatron's one model a Llama, and what it assumes where a file is silent.
-_LLAMA_OR_GPT = {
-    "activation": ("swiglu", "gelu"),
-    "normalization": ("rmsnorm", "layernorm"),
-    "position_embedding_type": ("rope", "learned_absolute"),
-    "transformer_block_type": ("pre_ln", "pre_ln"),
-    "rotary_percentage": (1, 1),
-}
-_MEGATRON_KEYS = {  # the key in config.json, and Megatron's default
-    "layernorm_epsilon": ("rms_norm_eps", 1e-5),
-    "share_embeddings_and_output_weights": ("tie_word_embeddings", True),
-    "has_bias": ("attention_bias", True),
-    "init_method_std": ("initializer_range", 0.02),
-    "use_scaled_init_method": ("scaled_init", True),
-    "position_freq_base": ("rope_theta", 10000.0),
-    "attention_dropout": ("attention_dropout", 0.0),
-    "hidden_dropout": ("hidden_dropout_prob", 0.1),
-    "ffn_dropout": ("ffn_dropout", 0.0),
-}
-_ABSENT: Any = object()
-
-
-@dataclass
-class Translation:
-    values: dict[str, Any]
-    problems: dict[str, str]
-    ignored: list[str] = field(default_factory=list)
-    implied: set[str] = field(default_factory=set)  # keys that are set here, and not by the user
-    notices: list[str] = field(default_factory=list)
-
-    def drop(self, key: str) -> None:
-        if take(self.values, key, _ABSENT) is not _ABSENT:
-            self.ignored.append(key)
-
-    def only(self, key: str, allowed: tuple[Any, ...], feature: str) -> None:
-        """Remove a key. Any value but the allowed ones asks for a feature that we lack."""
-        if (value := take(self.values, key)) is not None and value not in allowed:
-            self.lacks(key, value, feature)
-
-    def lacks(self, key: str, value: Any, feature: str) -> None:
-        asked = key if isinstance(value, dict) else f"{key}={shown(value)}"
-        self.problems[key] = f"{asked} asks for {feature}, which loomtrain does not support."
-
-    def get(self, key: str) -> Any:
-        value: Any = self.values
-        for name in key.split("."):
-            value = value.get(name) if isinstance(value, dict) else None
-        return value
-
-    def default(self, key: str, value: Any) -> None:
-        if self.get(key) is None:
-            put(self.values, key, value)
-            self.implied.add(key)
 
 
 def translate(values: dict[str, Any], problems: dict[str, str]) -> Translation:
@@ -102,11 +49,13 @@ def translate(values: dict[str, Any], problems: dict[str, str]) -> Translation:
     source = take(values, "model_source")
     if source not in (None, "hf", "megatron"):
         problems["model_source"] = f"model_source={shown(source)} is not allowed. Use hf or megatron."
-    _refuse_missing_features(file, source)
+        source = None
+    _refuse_missing_features(file)
     _context_parallel(file)
     _alignment(file)
+    translate_experts(file, source)
     if source == "megatron":
-        _megatron_model(file)
+        translate_megatron(file)
     if source == "hf" and not file.get(_ALIGNMENT):
         file.default("data.shuffle", False)
     if source and file.get(_ALIGNMENT):
@@ -144,17 +93,13 @@ def _find_keys(values: Any, name: str, prefix: str = "") -> Iterator[str]:
             yield from _find_keys(value, name, f"{prefix}{key}.")
 
 
-def _refuse_missing_features(file: Translation, source: str | None) -> None:
-    file.only("model.moe", (), "mixture of experts")
-    if source == "hf" and "mixtral" in str(file.get("name")) and "model.moe" not in file.problems:
-        file.lacks("name", file.get("name"), "Mixtral's mixture of experts")
-    file.only("model.sliding_window_size", (), "sliding-window attention")
+def _refuse_missing_features(file: Translation) -> None:
     file.only("data.data_impl", ("mmap",), "an index format other than mmap")
     file.only("data.prompt_name", (), "promptsource templates")
     file.only("trainer.accumulate_grad_batches", (1,), "accumulation apart from data.global_batch_size")
     file.only("trainer.gradient_clip_algorithm", ("norm",), "clipping by value")
     if file.get("model.optim.name") in ("novograd", "adafactor"):
-        file.only("model.optim.name", (), "an optimizer that needs whole tensors")
+        file.only("model.optim.name", ("adamw",), "an optimizer that needs whole tensors")
 
 
 def _context_parallel(file: Translation) -> None:
@@ -181,24 +126,6 @@ def _alignment(file: Translation) -> None:
     file.only(f"{_ALIGNMENT}.dpo.loss_type", ("sigmoid",), "a DPO loss other than sigmoid")
     if take(file.values, "data.use_sft_style_data_module") and not file.get(_ALIGNMENT):
         put(file.values, f"{_ALIGNMENT}.sft.packing", take(file.values, "data.packing", False))
-
-
-def _megatron_model(file: Translation) -> None:
-    chosen = {name: take(file.values, f"model.{name}", default) for name, (_, default) in _LLAMA_OR_GPT.items()}
-    if other := [name for name, value in chosen.items() if value != _LLAMA_OR_GPT[name][0]]:
-        file.lacks(f"model.{other[0]}", chosen[other[0]], "a GPT model")
-    hf: dict[str, Any] = {"model_type": "llama"}
-    if file.get("model.model_config") or is_hugging_face(str(file.get("model.pretrained") or "")):
-        for name in _MEGATRON_KEYS:
-            file.drop(f"model.{name}")
-    for name, (key, default) in _MEGATRON_KEYS.items():
-        hf[key] = value = take(file.values, f"model.{name}", default)
-        if type(value) not in ((bool,) if isinstance(default, bool) else (int, float)) or value < 0:
-            file.problems[f"model.{name}"] = f"model.{name}={shown(value)} is not allowed. Try {shown(default)}."
-            hf[key] = default
-    file.default("model.model_config", hf | {"mlp_bias": hf["attention_bias"]})
-    file.default("model.make_vocab_size_divisible_by", 128)
-    file.drop("model.rope_theta")
 
 
 def _tokenizer(file: Translation) -> None:

@@ -12,7 +12,6 @@ from typing import Any
 
 from loomtrain import families
 from loomtrain.errors import UserError
-from loomtrain.families.family import Family
 
 __path__: list[str] = []  # the user's folders are imported as packages within this one
 
@@ -69,10 +68,7 @@ def load(key: str, target: str) -> Any:
 
 
 def register_family(target: str) -> None:
-    family = load("model.family", target)
-    if not isinstance(family, Family):
-        raise UserError(f"model.family._target_={target} is not a Family. Name a variable that holds one.")
-    families.register(family)
+    families.register(load("model.family", target))
 
 
 def _module_of(file: Path) -> str:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 from pkgutil import resolve_name
+from typing import Any
 
 from loomtrain.config import derive
 from loomtrain.config.effects import unclaimed_keys
@@ -15,9 +16,9 @@ from loomtrain.config.validate_layout import layout_problems
 from loomtrain.errors import UserError
 from loomtrain.families.architecture import Architecture
 
-_LARGEST_MODEL = dict.fromkeys(("num_hidden_layers", "num_attention_heads", "head_dim"), 10_000) | dict.fromkeys(
-    ("hidden_size", "intermediate_size", "vocab_size", "max_position_embeddings"), 10**8
-)
+_LARGEST_MODEL = dict.fromkeys(
+    ("num_hidden_layers", "num_attention_heads", "head_dim", "num_local_experts"), 10_000
+) | dict.fromkeys(("hidden_size", "intermediate_size", "vocab_size", "max_position_embeddings"), 10**8)
 
 
 def problems_of(config: Config, ranks: int | None) -> Iterator[str]:
@@ -74,17 +75,20 @@ def data_problems(config: Config, needed: str = "train_dir") -> Iterator[str]:
 
 def _within_limits(model: Architecture) -> Architecture:
     for key, most in _LARGEST_MODEL.items():
-        if isinstance(size := model.hf.get(key), int) and size > most:
-            raise UserError(f"The model's {key} is {size:,}, and {most:,} is the limit. Lower it.")
+        if isinstance(size := model.hf.get(own := model.family.key(key)), int) and size > most:
+            raise UserError(f"The model's {own} is {size:,}, and {most:,} is the limit. Lower it.")
     return model
 
 
 def _model_problems(config: Config, model: Architecture) -> Iterator[str]:
-    suited = [name for name, target in TASKS.items() if resolve_name(target).causal in (None, model.causal)]
+    def suits(task: Any) -> bool:
+        return task.causal in (None, model.causal) and task.head in model.family.heads  # or it could not be exported
+
+    suited = [name for name, target in TASKS.items() if suits(resolve_name(target))]
     methods = _methods(config) or ["data.data_prefix"] * bool(config.data.data_prefix)
     if methods and not model.causal:
         yield f"{methods[0]} needs a model that generates text, and {model.model_type} does not. Name another model."
-    elif not methods and task_class(config).causal not in (None, model.causal):
+    elif not methods and not suits(task_class(config)):
         yield f"task={task_name(config)} does not suit a {model.model_type} model. Use task={' or task='.join(suited)}."
     length = derive.seq_length_of(config, model)
     if length > model.longest_input:

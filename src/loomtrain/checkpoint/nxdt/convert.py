@@ -1,5 +1,6 @@
-"""An NxDT Llama checkpoint's shards, joined into a Hugging Face folder."""
+"""An NxDT checkpoint's shards, joined into a Hugging Face folder."""
 
+from functools import lru_cache
 from pathlib import Path
 
 import torch
@@ -12,16 +13,25 @@ from loomtrain.errors import UserError
 from loomtrain.families.architecture import Architecture
 from loomtrain.families.family import Head
 
-_QKV = ("q_proj", "k_proj", "v_proj")
-_MEGATRON = {
-    "model.embed_tokens": "language_model.embedding.word_embeddings",
-    "lm_head": "language_model.output_layer",
-    "model.norm": "language_model.encoder.final_layernorm",
-    "model.layers": "language_model.encoder.layers",
-    "self_attn.o_proj": "self_attention.dense",
-    "self_attn": "self_attention",
-    "gate_up_proj": "dense_h_to_4h",
-    "down_proj": "dense_4h_to_h",
+_QKV = ("query", "key", "value")
+_LAYERS = "model.layers.{}.", "language_model.encoder.layers.{}."
+_NAMES = {  # for each of our modules, its name in an `hf` model and in a Megatron model
+    "embed.tokens": ("model.embed_tokens", "language_model.embedding.word_embeddings"),
+    "embed.positions": ("model.embed_positions", "language_model.embedding.position_embeddings"),
+    "head.norm": ("model.norm", "language_model.encoder.final_layernorm"),
+    "head.output": ("lm_head", "language_model.output_layer"),
+    "attention_norm": ("input_layernorm",) * 2,
+    **dict.fromkeys(_QKV, ("self_attn", "self_attention")),
+    "output": ("self_attn.o_proj", "self_attention.dense"),
+    "mlp_norm": ("post_attention_layernorm",) * 2,
+    **dict.fromkeys(("mlp.gate", "mlp.up"), ("mlp.gate_up_proj", "mlp.dense_h_to_4h")),
+    **dict.fromkeys(("mlp.down", "mlp.product.down"), ("mlp.down_proj", "mlp.dense_4h_to_h")),
+    "mlp.router": ("mlp.router.linear_router", "mlp.moe.router.linear_router"),
+    **dict.fromkeys(
+        ("mlp.experts.gate", "mlp.experts.up"),
+        ("mlp.expert_mlps.mlp_op.gate_up_proj", "mlp.moe.expert_mlps.mlp_op.gate_up_proj"),
+    ),
+    "mlp.experts.down": ("mlp.expert_mlps.mlp_op.down_proj", "mlp.moe.expert_mlps.mlp_op.down_proj"),
 }
 
 
@@ -36,12 +46,13 @@ def convert(files: NxdtFiles, architecture: Architecture, folder: Path, dtype: s
         architecture = architecture.replace(tie_word_embeddings=False)
     model = models.create(architecture, Head.LM)
 
+    @lru_cache(1)  # each expert is written from the same parameter
     def make(name: str) -> Tensor:
-        theirs, shape = architecture.hugging_face_names(name)[0], model.get_parameter(name).shape
-        tensor = joiner.tensor(theirs)
+        tensor, shape = joiner.tensor(name), model.get_parameter(name).shape
         if name in ("embed.tokens.weight", "head.output.weight"):
             tensor = tensor[: shape[0]]  # Megatron pads the vocabulary
         if tensor.shape != shape:
+            theirs = architecture.hugging_face_names(name)[0]
             raise UserError(f"{files.folder} has {theirs} as {list(tensor.shape)}, but the model needs {list(shape)}.")
         return tensor
 
@@ -54,43 +65,52 @@ class _Joiner:
     def __init__(self, files: NxdtFiles, architecture: Architecture) -> None:
         self.files, self.a = files, architecture
         self.megatron = any(name.startswith("language_model.") for name in files.entries)
-        key_rows = len(self._projection("model.layers.0.self_attn", 1, "weight"))
+        key_rows = len(self._projection("blocks.0.key.weight"))
         self.copies = max(1, key_rows // (self.a.kv_heads * self.a.head_size))
         self.order = next((order for order in ("adjacent", "tiled") if self._copies_agree(order)), None)
 
     def tensor(self, name: str) -> Tensor:
-        parent, _, module, leaf = (*name.rpartition(".")[0].rpartition("."), name.rpartition(".")[2])
+        """One of our parameters, whole."""
+        module, stored, leaf = self._located(name)
         if module in _QKV[1:]:
-            stored = self._projection(parent, _QKV.index(module), leaf)
-            return self._by_copy(stored, self.order)[0] if self.order else stored
-        if module == "q_proj":
-            return self._in_query_order(self._projection(parent, 0, leaf))
-        if module in ("gate_proj", "up_proj"):
-            fused = self._shards(f"{parent}.gate_up_proj.{leaf}")
-            return torch.cat([shard.chunk(2)[module == "up_proj"] for shard in fused])
-        shards = self._shards(name)
-        if module in ("o_proj", "down_proj") and leaf == "weight":
-            return self._in_query_order(torch.cat(shards, 1).T).T if module == "o_proj" else torch.cat(shards, 1)
-        return torch.cat(shards) if module in ("embed_tokens", "lm_head") else shards[0]
+            rows = self._projection(name)
+            return self._by_copy(rows, self.order)[0] if self.order else rows
+        if module == "query":
+            return self._in_query_order(self._projection(name))
+        shards = self.files.shards(f"{stored}.{leaf}")
+        match module, leaf:
+            case "mlp.gate" | "mlp.up", _ if self.a.gated_mlp:
+                return torch.cat([shard.chunk(2)[module == "mlp.up"] for shard in shards])
+            case "mlp.experts.gate" | "mlp.experts.up", _:  # stored as (experts, inputs, outputs)
+                return torch.cat([shard.chunk(2, 2)[module == "mlp.experts.up"] for shard in shards], 2).flatten(0, 1)
+            case "mlp.experts.down", _:
+                return torch.cat(shards, 1).mT.flatten(0, 1)
+            case "output", "weight":
+                return self._in_query_order(torch.cat(shards, 1).T).T
+            case "mlp.down" | "mlp.product.down", "weight":
+                return torch.cat(shards, 1)
+        return torch.cat(shards) if module in ("embed.tokens", "head.output", "mlp.up") else shards[0]
 
     def has_own_head(self) -> bool:
-        stored = self._spelled("lm_head.weight") in self.files.entries
-        return stored and not self.tensor("lm_head.weight").equal(self.tensor("model.embed_tokens.weight"))
+        stored = f"{_NAMES['head.output'][self.megatron]}.weight" in self.files.entries
+        return stored and not self.tensor("head.output.weight").equal(self.tensor("embed.tokens.weight"))
 
-    def _spelled(self, name: str) -> str:
-        for ours, theirs in _MEGATRON.items() if self.megatron else ():
-            name = name.replace(ours, theirs)
-        return name
+    def _located(self, name: str) -> tuple[str, str, str]:
+        """Our module within its block, NxDT's name for it, and `weight` or `bias`."""
+        path, _, leaf = name.rpartition(".")
+        layer, module = path.split(".", 2)[1:] if path.startswith("blocks.") else (None, path)
+        if module not in _NAMES:
+            raise UserError(f"NxDT has no {self.a.model_type} model. Name the config that trained {self.files.folder}.")
+        return module, (_LAYERS[self.megatron].format(layer) if layer else "") + _NAMES[module][self.megatron], leaf
 
-    def _shards(self, name: str) -> list[Tensor]:
-        return self.files.shards(self._spelled(name))
-
-    def _projection(self, attention: str, which: int, leaf: str) -> Tensor:
+    def _projection(self, name: str) -> Tensor:
         """The stored query, key or value rows of all ranks, from whichever of NxDT's six arrangements this is."""
+        module, attention, leaf = self._located(name)
+        which = _QKV.index(module)
 
         def present(name: str) -> list[Tensor]:
             name = f"{attention}.{name}"
-            return self._shards(name) if self._spelled(name) in self.files.entries else []
+            return self.files.shards(name) if name in self.files.entries else []
 
         def per_head(shards: list[Tensor], kinds: int, kind: int) -> Tensor:
             return torch.cat(shards).unflatten(0, (-1, kinds, self.a.head_size))[:, kind].flatten(0, 1)
@@ -103,7 +123,7 @@ class _Joiner:
         if which and (shards := present(f"key_value.{leaf}")):
             return per_head(shards, 2, which - 1)
         shards = present(f"qkv_proj.{leaf}_{'qkv'[which]}") or present(f"query.{leaf}")
-        return torch.cat(shards or self._shards(f"{attention}.{_QKV[which]}.{leaf}"))
+        return torch.cat(shards or self.files.shards(f"{attention}.{'qkv'[which]}_proj.{leaf}"))
 
     def _by_copy(self, stored: Tensor, order: str) -> Tensor:
         """Trn2 stores a head's copies side by side, and Trn1 all of the heads over again."""
@@ -113,8 +133,8 @@ class _Joiner:
 
     def _copies_agree(self, order: str) -> bool:
         """The checkpoint does not record its hardware, but the copies tell."""
-        places = ((f"model.layers.{layer}.self_attn", which) for layer in range(self.a.layers) for which in (1, 2))
-        copies = (self._by_copy(self._projection(*place, "weight"), order) for place in places)
+        names = (f"blocks.{layer}.{module}.weight" for layer in range(self.a.layers) for module in _QKV[1:])
+        copies = (self._by_copy(self._projection(name), order) for name in names)
         return self.copies == 1 or all((each == each[0]).all() for each in copies)
 
     def _in_query_order(self, rows: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from loomtrain.errors import UserError, short_list
 
-_RANK_FILE = re.compile(r"(?:dp_rank_00_)?tp_rank_(\d+)_pp_rank_(\d+)(?:\.pt)?")
+_RANK_FILE = re.compile(r"(?:dp_rank_00_)?(?:ep_rank_\d+_)?tp_rank_(\d+)_pp_rank_(\d+)(?:\.pt)?")
 _BUFFERS = ("inv_freq", "cos_cached", "sin_cached")
 _UNREADABLE = (OSError, RuntimeError, EOFError, pickle.UnpicklingError, zipfile.BadZipFile)
 
@@ -51,6 +51,11 @@ class NxdtFiles:
     def __init__(self, folder: Path) -> None:
         self.folder, self.files = folder, rank_files(folder)
         self.used: set[str] = set()  # the tensors that have been read
+        if any(re.search(r"ep_rank_0*[1-9]", str(path.relative_to(folder))) for path in self.files.values()):
+            raise UserError(
+                f"{folder} was saved with expert parallelism, which is not imported. Join it with NxDT's converter, "
+                "and shard it again with --ep_size 1."
+            )
         self.tp, pp = (1 + max(ranks) for ranks in zip(*self.files, strict=True))
         if len(self.files) < self.tp * pp or ((folder / "checkpoint").exists() and not (folder / "done").exists()):
             raise UserError(f"{folder} is not complete: a rank's file or its `done` marker is missing. Name another.")

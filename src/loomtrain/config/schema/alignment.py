@@ -45,7 +45,7 @@ class Peft:
         ALWAYS,
     )
     modules_to_save: tuple[str, ...] | None = setting(
-        None, "Modules that are trained whole, by their Hugging Face names, such as `embed_tokens`.", ALWAYS
+        None, "Modules that are trained whole, by the ends of their Hugging Face names, such as `embed_tokens`.", ALWAYS
     )
 
 

@@ -76,6 +76,19 @@ class Optim:
 
 
 @dataclass(frozen=True)
+class Moe:
+    num_experts: int | None = size("num_local_experts", least=1)
+    top_k: int | None = size("num_experts_per_tok", least=1)
+    output_router_logits: bool | None = size("output_router_logits")
+    router_aux_loss_coef: float | None = setting(
+        None,
+        "The weight of the balance loss on NxDT's scale: `top_k` times that of a `config.json`.",
+        when.BALANCING,
+        least=0,
+    )
+
+
+@dataclass(frozen=True)
 class Model:
     pretrained: str | None = setting(
         None, "A Hub name or folder: architecture, weights and tokenizer.", ALWAYS, path="if present"
@@ -104,7 +117,13 @@ class Model:
     num_attention_heads: int | None = size("num_attention_heads", least=1)
     num_kv_heads: int | None = size("num_key_value_heads", least=1)
     kv_channels: int | None = size("head_dim", least=1)
-    vocab_size: int | None = size("vocab_size", least=2)
+    vocab_size: int | None = setting(
+        None,
+        "Replaces `vocab_size`. A pretrained model can only grow, and its new rows start at the mean.",
+        ALWAYS,
+        hf="vocab_size",
+        least=2,
+    )
     make_vocab_size_divisible_by: int | None = setting(
         None,
         "Give a new model the tokenizer's vocabulary size, rounded up to a multiple of this.",
@@ -115,7 +134,8 @@ class Model:
         most=10**6,
     )
     max_position_embeddings: int | None = size("max_position_embeddings", least=2)
-    rope_theta: float | None = size("rope_theta", when.DECODER, above=0)
+    rope_theta: float | None = size("rope_theta", when.ROPE, above=0)
+    sliding_window_size: int | None = size("sliding_window", when.WINDOW, least=1)
     dropout: float | None = setting(None, "Replaces every dropout rate of the architecture.", ALWAYS, least=0, below=1)
     num_labels: int | None = setting(
         None, "The number of classes. Null: as many as the data has.", _CLASSIFYING, least=2, most=10**6
@@ -133,7 +153,13 @@ class Model:
         when.PIPELINE,
         free=True,
     )
+    moe: Moe = section(Moe)
     optim: Optim = section(Optim)
 
 
-SIZE_KEYS = {member.name: member.metadata["hf"] for member in fields(Model) if "hf" in member.metadata}
+SIZE_KEYS = {
+    prefix + member.name: member.metadata["hf"]
+    for prefix, kind in (("", Model), ("moe.", Moe))
+    for member in fields(kind)
+    if "hf" in member.metadata
+}
