@@ -18,6 +18,9 @@ TASKS = {
     "causal_lm": "loomtrain.tasks.causal_lm:CausalLM",
     "masked_lm": "loomtrain.tasks.masked_lm:MaskedLM",
     "classification": "loomtrain.tasks.classification:Classification",
+    "token_classification": "loomtrain.tasks.token_classification:TokenClassification",
+    "regression": "loomtrain.tasks.regression:Regression",
+    "multi_label": "loomtrain.tasks.multi_label:MultiLabel",
 }
 ALIGNMENT_TASKS = {  # chosen by a section of model_alignment_strategy
     "sft": "loomtrain.tasks.sft:Sft",

@@ -12,7 +12,7 @@ import numpy as np
 
 from loomtrain.config import Config
 from loomtrain.config.derive import seq_length_of
-from loomtrain.data import Columns, MicroBatch, Rows, Sequence, Source, Tokenizer
+from loomtrain.data import IGNORE, Columns, MicroBatch, Rows, Sequence, Source, Tokenizer
 from loomtrain.data.token_cache import TRUNCATED, TokenCache
 from loomtrain.errors import UserError, short_list
 from loomtrain.families.architecture import Architecture
@@ -34,6 +34,21 @@ class Loss:
     count: Any  # what `total` is divided by
     sums: dict[str, Any] = field(default_factory=dict)  # what the metrics are computed from
 
+    @classmethod
+    def of(cls, batch: MicroBatch, losses: torch.Tensor, **values: torch.Tensor) -> Loss:
+        """From a loss, and further values, for each of `batch.labels`. Those of the padding are left out."""
+        real = batch.labels != IGNORE
+
+        def summed(name: str, each: torch.Tensor) -> torch.Tensor:
+            if each.shape[:1] != real.shape or (each is losses and each.ndim > 1):
+                raise ValueError(
+                    f"Loss.of got {name} in the shape {list(each.shape)}, but needs a value for each of the "
+                    f"{len(real)} labels. Give torch's losses reduction='none', and reduce other dimensions only."
+                )
+            return torch.where(real.view(-1, *[1] * (each.ndim - 1)), each.float(), 0).sum(0)
+
+        return cls(summed("losses", losses), real.sum(), {name: summed(name, each) for name, each in values.items()})
+
 
 class Task(ABC):
     head: ClassVar[Head] = Head.LM
@@ -49,11 +64,20 @@ class Task(ABC):
     sparse_labels = True  # few positions have a label
     full_length = False  # every example has seq_length tokens
 
+    def __init_subclass__(cls) -> None:
+        metrics = cls.metrics.values() if isinstance(cls.metrics, dict) else [None]
+        if not all(isinstance(each, Metric) and each.mode in ("min", "max") for each in metrics):
+            raise TypeError('`metrics` must be like {"mae": Metric("mean error", "min")}, with "min" or "max"')
+        if not isinstance(cls.head, Head):
+            raise TypeError(f"`head` must be one of {short_list(Head)}")
+        cls.metrics = Task.metrics | cls.metrics
+
     def __init__(self, config: Config, architecture: Architecture, tokenizer: Tokenizer | None) -> None:
         self.config, self.architecture, self.tokenizer = config, architecture, tokenizer
         self.seq_length = seq_length_of(config, architecture)
         self.notices: list[str] = []  # for the user, at start-up
         self.digests: dict[str, str] = {}  # of each split's tokens; a resume compares all that start with "train"
+        self.token_counts: dict[str, int] = {}  # of each source, by its name
         self.used_keys: set[str] = set()  # of the config, in reading this data; the user is told of the others
         self.corrections: list[str] = []  # how this version reads this data differently than version 0.1 did
 
@@ -104,7 +128,7 @@ class Task(ABC):
 
     def most_targets(self, sequences: int) -> int:
         """How many labels that many sequences of full length can have."""
-        return sequences * self.seq_length
+        return sequences * (1 if self.head is Head.CLASSIFICATION else self.seq_length)
 
     def flatten(self, loss: Loss) -> torch.Tensor:
         """As one vector, to be summed over micro-batches and ranks."""
@@ -124,11 +148,18 @@ class Task(ABC):
     def flops(self, tokens: int, examples: int) -> float:
         """The matrix products of a training step, not counting padding or activation checkpointing."""
         model = self.architecture
-        seen = tokens / examples / self.sequences_in_example / (2 if model.causal else 1)
-        attention = 2 * model.heads * model.head_size * seen
-        weights = model.layers * model.block_parameters + self.label_share(self.config) * model.embedding_parameters
+        keys = model.attended_keys(max(tokens / examples / self.sequences_in_example, 1))
+        attention = 2 * model.heads * model.head_size * keys
+        weights = model.active_parameters + self.label_share(self.config) * model.embedding_parameters
         per_weight = 4 if self.config.model_alignment_strategy.peft else 6  # a frozen weight has no gradient
-        return tokens * (per_weight * weights + 6 * model.layers * attention)
+        return tokens * (per_weight * weights + 6 * attention)
+
+    def cache_key(self) -> list[Any]:
+        """For a task that reads labels: all that its tokens depend on besides the rows."""
+        data, kind = self.config.data, f"{type(self).__module__}.{type(self).__name__}"
+        labels = data.label_column, str(data.label_names), data.label_delimiter
+        texts = data.text_column, data.text_pair_column, data.split_special_tokens, self.seq_length
+        return [kind, labels, texts, self.architecture.causal, self.tokenizer and self.tokenizer.folder.name]
 
     def require_tokenizer(self, reason: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -139,14 +170,9 @@ class Task(ABC):
         return self.tokenizer
 
     def checked(self, cache: TokenCache, source: Source) -> TokenCache:
-        """Refuse ids that the model has no row for; some devices would read past the table in silence."""
+        """Test what was read against the model, and note what the user and a resume must know of it."""
         metadata, model = cache.metadata, self.architecture
-        largest = max(metadata["largest_token"], metadata.get("largest_labels", 0))
-        if largest >= model.vocab_size:
-            raise UserError(
-                f"{source.location} has the token {largest}, but the model's vocabulary ends at "
-                f"{model.vocab_size - 1}. Use the model's own tokenizer, or raise model.vocab_size for a new model."
-            )
+        self._fit_vocabulary(max(metadata["largest_token"], metadata.get("largest_labels", 0)), source)
         if 0 < model.token_types <= metadata.get("largest_types", 0):
             raise UserError(
                 f"{source.location} has the token type {metadata['largest_types']}, but the model has "
@@ -163,14 +189,33 @@ class Task(ABC):
             self.notices.append(self._control_tokens_notice(source, spelled))
         self.used_keys |= source.used_keys()
         self.notices += [notice for notice in source.notices() if notice not in self.notices]
-        self.digests[source.split] = metadata["digest"]
+        self.digests[source.name], self.token_counts[source.name] = metadata["digest"], metadata["tokens"]
         if "rows_digest" in metadata:
-            self.digests[f"{source.split}_rows"] = metadata["rows_digest"]
+            self.digests[f"{source.name}_rows"] = metadata["rows_digest"]
         elif self.tokenizer and source.split == "train":
             self.corrections += self.tokenizer.metadata["corrections"]
         if source.split == "train":
             self.corrections += source.corrections() + metadata["corrections"]
         return cache
+
+    def _fit_vocabulary(self, largest: int, source: Source) -> None:
+        """Refuse ids that the model has no row for; some devices would read past the table in silence.
+
+        A pretrained model grows for tokens that were added to its tokenizer, but only if the data uses one.
+        """
+        settings, tokenizer, rows = self.config.model, self.tokenizer, self.architecture.vocab_size
+        size = tokenizer.metadata["size"] if tokenizer and settings.pretrained and not settings.vocab_size else 0
+        spare = f"The tokenizer has {size:,} tokens and the model {rows:,}. To add rows, set model.vocab_size={size}."
+        if largest < rows:
+            self.notices += [spare] * (size > rows and spare not in self.notices)
+        elif tokenizer and largest < size and tokenizer.hf.vocab_size <= rows:  # which counts no added token
+            self.architecture = self.architecture.replace(vocab_size=size)
+            self.notices = [notice for notice in self.notices if notice != spare]
+        else:
+            raise UserError(
+                f"{source.location} has the token {largest}, but the model's vocabulary ends at {rows - 1}. Use the "
+                f"model's own tokenizer, or add rows for it with model.vocab_size={max(size, largest + 1)}."
+            )
 
     def _control_tokens_notice(self, source: Source, spelled: dict[str, int]) -> str:
         counts = short_list(f"{count:,} of {name}" for name, count in spelled.items())

@@ -1,13 +1,17 @@
 """Class labels as files spell them, and the one mapping to ids that serves every split."""
 
+import ast
+import json
 import re
 import unicodedata
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from loomtrain.config.schema import Data
 from loomtrain.data import Columns, Row
 from loomtrain.data.sources.readers import same_name
 from loomtrain.data.token_cache import TokenCache
@@ -17,16 +21,50 @@ Classes = tuple[str, ...]
 MOST_CLASSES = 2000
 _WHOLE_NUMBER = re.compile(r"(-?\d+)\.0+")  # as a column of numbers with a gap in it is saved
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)(e[-+]?\d+)?", re.I)
+_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d[\d.]*+|[Tt]rue|[Ff]alse""")
+_LIST = re.compile(rf"[\[({{]\s*+(?:(?:{_ITEM.pattern})[\s,]*+)*+[\])}}]")
 _MISSING = ("na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?", "-")
 _TOTALS = ("total", "totals", "grand total", "subtotal", "sum")
 _RARE = 20  # a class with one row is doubted where half of the rows are in classes with this many
 
 
+def label_columns(row: Row, data: Data, *usual: str) -> tuple[str, ...]:
+    """Those that data.label_column names. By default it is `label`, `labels` or one of the `usual` ones."""
+    if not isinstance(data.label_column, str):
+        return data.label_column
+    names = ("label", "labels", *usual) if data.label_column == "label" else (data.label_column,)
+    return (row.column(*names) or next((name for name in names if name in row.values), data.label_column),)
+
+
+def label_column(row: Row, data: Data, *usual: str) -> str:
+    if len(columns := label_columns(row, data, *usual)) != 1:
+        raise UserError("data.label_column lists several columns. Name one, or use task=multi_label or regression.")
+    return columns[0]
+
+
+def names_by_number(data: Data) -> dict[str, str]:
+    given = data.label_names or ()
+    names = given if isinstance(given, dict) else dict(zip(numbered(len(given)), given, strict=True))
+    if twice := [name for name, count in Counter(names.values()).items() if count > 1]:
+        raise UserError(f"data.label_names has {twice[0]!r} twice. Give each class its own name.")
+    return names
+
+
+def as_list(value: Any) -> list[Any] | None:
+    """Also one that a table holds as text, as JSON, Python or numpy write it. Numpy's has no commas."""
+    if isinstance(value, str) and _LIST.fullmatch(value.strip()):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value) if value.lstrip()[0] == "[" else as_list(f"[{value.strip()[1:-1]}]")
+        with suppress(ValueError, SyntaxError):
+            return [ast.literal_eval(each) if each[-1] in "'\"" else each for each in _ITEM.findall(value)]
+    return value if isinstance(value, list) else None
+
+
 class LabelReader:
     """Numbers labels as it meets them, and remembers where, so that the mapping can be chosen afterwards."""
 
-    def __init__(self, column: str) -> None:
-        self.column = column
+    def __init__(self, column: str, data: Data) -> None:
+        self.column, self.given = column, names_by_number(data)
         self.numbers: dict[str, int] = {}
         self.first_seen: dict[str, str] = {}
         self.counts: Counter[str] = Counter()
@@ -34,9 +72,17 @@ class LabelReader:
         self.totals: set[str] = set()  # labels that were first seen in a row that calls itself a total
         self.corrected = False  # version 0.1 took the first file's names for all, and matched 2.0 as the index 2
         self._names: list[str] | None = None
+        self._renames = False  # whether data.label_names replaces those names
 
-    def number(self, row: Row) -> int:
-        name = self._name(row, row.get(self.column, "data.label_column"))
+    def value(self, row: Row) -> Any:
+        return row.get(self.column, "data.label_column")
+
+    def is_in(self, row: Row) -> bool:
+        column = row.column(self.column)
+        return bool(column) and self.value(row) not in ("", *[-1] * (column in row.class_names))
+
+    def number(self, row: Row, value: Any, count: int = 1) -> int:
+        name = self._name(row, value)
         if name not in self.numbers:
             if len(self.numbers) == MOST_CLASSES:
                 raise UserError(
@@ -47,27 +93,52 @@ class LabelReader:
             self.first_seen[name] = row.where
             if any(str(value).strip(" :").casefold() in _TOTALS for value in row.values.values()):
                 self.totals.add(name)
-        self.counts[name] += 1
+        self.counts[name] += count
         return self.numbers[name]
+
+    def among(self, classes: Classes, row: Row, value: Any) -> str:
+        """As a model with those classes names it, if it has it."""
+        name = self._name(row, value)
+        return name if (index := class_id(name, classes)) is None else classes[index]
 
     def _name(self, row: Row, value: Any) -> str:
         if isinstance(value, list | dict):
-            raise UserError(f"{row.where} has several values in {self.column!r}. Give each row one class.")
+            fix = "Give each row one class, or use task=multi_label." if value is self.value(row) else "Flatten it."
+            raise UserError(f"{row.where} has several values for one label in {self.column!r}. {fix}")
         if names := row.class_names.get(row.column(self.column) or ""):
             if names is not self._names:
                 self.corrected |= self._names not in (None, names) or any(map(_WHOLE_NUMBER.fullmatch, names))
                 self._names, self.declared = names, self.declared | dict.fromkeys(names)
-            if isinstance(value, int) and 0 <= value < len(names):
+                self._renames = bool(self.given) and not set(names) <= set(self.given.values())
+            if not (isinstance(value, int) and 0 <= value < len(names)):
+                value = None  # -1 marks a row that has no label
+            elif not self._renames:
                 return names[value]
-            value = None  # -1 marks a row that has no label
         name = "" if value is None or value != value else str(value).strip()
         if not name:
             raise UserError(f"{row.where} has an empty label in {self.column!r}. Fill it in or remove the row.")
-        return whole[1] if (whole := _WHOLE_NUMBER.fullmatch(name)) else name
+        name = whole[1] if (whole := _WHOLE_NUMBER.fullmatch(name)) else name
+        # A number is never taken as a name: with the names 1 to 5, the labels 0 to 4 would get only four of them.
+        if self.given and name not in self.given and (name.isdecimal() or name not in self.given.values()):
+            raise UserError(
+                f"{row.where} has the label {name[:40]!r}, but data.label_names names only {short_list(self.given)}. "
+                "A list starts at 0. For other labels write a mapping, such as {1: bad, 2: good}."
+            )
+        return self.given.get(name, name)
 
-    def doubts(self) -> dict[str, str]:
+    def facts(self) -> dict[str, Any]:
+        """For a cache's metadata."""
+        return {
+            "first_seen": [*self.first_seen.items()],
+            "counts": [self.counts[name] for name in self.first_seen],
+            "declared": [*self.declared],
+            "doubts": self._doubts(),
+            "corrected": self.corrected,
+        }
+
+    def _doubts(self) -> dict[str, str]:
         """For each label that is probably no class, a warning that names its first row."""
-        numbers = {name: value for name in self.counts if (value := _value(name)) is not None}
+        numbers = {name: value for name in self.counts if (value := as_number(name)) is not None}
         rows, in_numbers = self.counts.total(), sum(self.counts[name] for name in numbers)
         in_large = sum(count for count in self.counts.values() if count >= _RARE)
         doubts = {}
@@ -85,14 +156,14 @@ class LabelReader:
         return doubts
 
 
-def _value(label: str) -> float | None:
+def as_number(label: str) -> float | None:
     return float(label.replace(",", ".")) if _NUMBER.fullmatch(label) else None
 
 
 def meaning(label: str) -> str | float:
     """The same for `Pos` and `pos.`, or for `2.5` and `2.50`."""
     plain = unicodedata.normalize("NFKC", label).strip().rstrip(".").casefold()
-    return plain if (value := _value(plain)) is None else value
+    return plain if (value := as_number(plain)) is None else value
 
 
 def choose_classes(seen: list[str], declared: list[str] | None, models: Classes, count: int | None) -> Classes:
@@ -112,11 +183,15 @@ def numbered(count: int) -> tuple[str, ...]:
     return tuple(map(str, range(count)))
 
 
+def is_unnamed(classes: Classes) -> bool:
+    return all(name in (str(index), f"LABEL_{index}") for index, name in enumerate(classes))
+
+
 def class_id(label: str, classes: Classes, by_number: bool = True) -> int | None:
     """By name, in which 2 is 2.0; or by number, where no class is itself named by a number."""
     if label in classes:
         return classes.index(label)
-    values, value = [_value(name.strip()) for name in classes], _value(label)
+    values, value = [as_number(name.strip()) for name in classes], as_number(label)
     if value is not None and values.count(value) == 1:
         return values.index(value)
     if by_number and label in numbered(len(classes)) and set(values) == {None}:
@@ -142,7 +217,7 @@ class Labelled:
                     "Correct it, or add that class to the training data."
                 )
             ids.append(found)
-        return cls(cache, np.array(ids))
+        return cls(cache, np.array(ids, int))
 
     def __len__(self) -> int:
         return len(self.cache)
