@@ -65,3 +65,26 @@ def with_little_memory(words):
 def test_train_warns_before_a_run_that_cannot_fit(zoo):
     result = Process(with_little_memory, ["train", str(zoo.config("llama"))]).wait()
     assert result.status == 0 and result.output.startswith("Warning: a rank of this run needs")
+
+
+def test_an_impossible_layout_is_explained_and_those_that_work_are_listed():
+    words = "hf_llama3_8B_config", PLAIN, "trainer.devices=8", "trainer.num_nodes=2", "--hardware", "h100"
+    report = plan(*words)
+    assert not report["fits"] and report["step_seconds"] is None and "does not divide the 16" in report["problems"][0]
+    times = [each["step_seconds"] for each in report["layouts"]]
+    assert times == sorted(times)
+    text = command("plan", *words, *report["layouts"][0]["overrides"])
+    assert f"{times[0]:.1f} s per step" in text and f"10,000 steps take {times[0] / 8.64:.1f} days" in text
+    assert "It fits" in text and "matrix products  █" in text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["llama", "mixtral"])
+@pytest.mark.parametrize("where", ["h100 8 1", "h100 8 3", "h100 8 64", "trn1 32 4", "trn2 64 2"])
+def test_a_large_recipe_needs_no_layout_key_but_auto(model, where):
+    hardware, devices, nodes = where.split()
+    words = "hf_llama3_8B_config", f"model.model_config.model_type={model}", "parallel=auto"
+    report = plan(*words, f"trainer.devices={devices}", f"trainer.num_nodes={nodes}", "--hardware", hardware)
+    # Mixtral's 47 billion weights take 16 bytes each, and one node has 640 GB.
+    assert report["fits"] == ((model, nodes) != ("mixtral", "1")) and 0 < report["mfu"] < 0.55
+    assert not report["fits"] or report["step_seconds"] == report["layouts"][0]["step_seconds"]

@@ -34,6 +34,7 @@ def main(arguments: Namespace) -> int:
     from loomtrain.launch.supervisor import Supervisor
     from loomtrain.preflight import precompile
     from loomtrain.preflight.fake_run import task_of
+    from loomtrain.preflight.plan.auto import choose_layout
 
     ranks, local_ranks = planned_ranks(config, device.count())
     if isinstance(launched, RankEnv):
@@ -41,8 +42,6 @@ def main(arguments: Namespace) -> int:
     elif launched.count > 1:
         ranks = launched.count * local_ranks
     refuse(list(problems_of(config, ranks)))
-    layout = layout_of(config, ranks)
-    console.say(f"Compiling for {device.name}: {layout}, {ranks:,} ranks. {device.compile_note}")
     if device.name == "cpu" and ranks > local_ranks:
         console.say(
             "Warning: this config spans several nodes, and these graphs are for the CPU. "
@@ -50,10 +49,15 @@ def main(arguments: Namespace) -> int:
         )
 
     with Supervisor(math.inf, config.trainer.shutdown_timeout) as supervisor, console.progress_bar(False) as bar:
-        target = precompile.Target(config, supervisor.call(task_of, config), layout, device, local_ranks)
+        trained = supervisor.call(task_of, config)
+        if config.distributed_strategy.auto:
+            config = supervisor.call(choose_layout, config, trained, device, ranks, local_ranks)
+            console.say(config.notices[-1])
+        target = precompile.Target(config, trained, layout_of(config, ranks), device, local_ranks)
+        console.say(f"Compiling for {device.name}: {target.layout}, {ranks:,} ranks. {device.compile_note}")
         ranks_of, cache = supervisor.call(precompile.survey, target)
         task, units, results = bar.add_task("compiling", total=len(ranks_of), note=""), list(ranks_of), {}
-        calls = [(precompile.compile_unit, target, unit, pp_ranks[0]) for unit, pp_ranks in ranks_of.items()]
+        calls = [(precompile.compile_unit, target, unit) for unit in units]
         for index, result in supervisor.pool(calls, min(os.cpu_count() or 1, _MOST_WORKERS), "Compiling"):
             results[units[index]] = result
             bar.update(task, advance=1, note=f"{len(results)}/{len(ranks_of)}", refresh=True)
@@ -88,13 +92,21 @@ def _problems(config: Config) -> list[str]:
     return [*disabled, *problems_of(config, None)]
 
 
-def _table(target: "Target", ranks_of: "dict[CompileUnit, list[int]]", results: "dict[CompileUnit, Compiled]") -> str:
-    rows = [["graphs of a block", "ranks", "compiled", "cached", "seconds"]]
-    stage = target.layout.dp * target.layout.tp
-    for unit, pp_ranks in ranks_of.items():
-        starts = [pp_rank for pp_rank in pp_ranks if pp_rank - 1 not in pp_ranks]
-        ends = [pp_rank for pp_rank in pp_ranks if pp_rank + 1 not in pp_ranks]
-        ranks = ", ".join(f"{start * stage}-{(end + 1) * stage - 1}" for start, end in zip(starts, ends, strict=True))
+def _table(
+    target: "Target", ranks_of: "dict[CompileUnit, set[tuple[int, int]]]", results: "dict[CompileUnit, Compiled]"
+) -> str:
+    rows, layout = [["graphs of a block", "ranks", "compiled", "cached", "seconds"]], target.layout
+    for unit, places in ranks_of.items():
+        pp_ranks, tp_ranks = map(set, zip(*places, strict=True))
+        ranks = _spans(pp_ranks, layout.world_size // layout.pp)
+        ranks += f" (TP rank {_spans(tp_ranks, 1)})" * (len(tp_ranks) < layout.tp)
         result = results[unit]
         rows.append([str(unit), ranks, str(result.made), str(result.cached), f"{result.seconds:.1f}"])
     return console.table(rows)
+
+
+def _spans(numbers: set[int], size: int) -> str:
+    """Each number stands for `size` ranks."""
+    firsts = [number * size for number in sorted(numbers) if number - 1 not in numbers]
+    lasts = [(number + 1) * size - 1 for number in sorted(numbers) if number + 1 not in numbers]
+    return ", ".join(f"{first}" + f"-{last}" * (last > first) for first, last in zip(firsts, lasts, strict=True))

@@ -3,15 +3,6 @@
 import os
 import resource
 import sys
-from dataclasses import dataclass
-
-
-@dataclass(frozen=True)
-class Hardware:
-    name: str
-    memory: int  # bytes for one rank
-    ranks_per_node: int
-
 
 _GB, _GIB = 10**9, 2**30
 # Of a chip: bytes, and dense bf16 FLOP/s.
@@ -26,13 +17,6 @@ TPUS = {
 }
 # Dense bf16 FLOP/s, by the first entry that the device's name contains.
 GPU_FLOPS = {"H100 NVL": 835e12, "H100 PCIe": 756e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}
-HARDWARE = {  # for `plan`: the bytes of one rank, and the ranks on a node
-    "trn1": (TRAINIUMS["trn1"][0] // 2, 32),
-    "trn2": (TRAINIUMS["trn2"][0] // 4, 64),
-    **{name: (size * _GB, 8) for name, size in (("a100", 80), ("h100", 80), ("h200", 141))},
-    **{name: (memory, 8) for name, (memory, _) in GAUDIS.items()},
-    **{name: (TPUS[name][0], ranks) for name, ranks in (("v5e", 8), ("v5p", 4), ("v6e", 8))},
-}
 
 
 def host_memory() -> int:

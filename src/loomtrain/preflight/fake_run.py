@@ -1,5 +1,7 @@
 """A run with no cluster, weights or data: built by the same code, on fake tensors and fake groups."""
 
+import copy
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -8,23 +10,27 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from loomtrain import models
+from loomtrain.collectives.backends import Collectives
 from loomtrain.collectives.group import Group
 from loomtrain.config import Config
 from loomtrain.config.derive import architecture_of
 from loomtrain.config.layout import Layout
-from loomtrain.config.registry import task_class
+from loomtrain.config.registry import task_arguments, task_class
 from loomtrain.config.schema import Compile
 from loomtrain.config.validate import data_problems
 from loomtrain.data import IGNORE, MicroBatch, Sequence, Source
 from loomtrain.data.batch import collate
 from loomtrain.devices.base import Device
 from loomtrain.engine.build import build
-from loomtrain.engine.datasets import source_of, tokenizer_of
-from loomtrain.engine.inputs import Inputs
+from loomtrain.engine.datasets import sources_of, tokenizer_of
+from loomtrain.engine.inputs import Inputs, lora_of
 from loomtrain.engine.run import Run
 from loomtrain.errors import UserError
+from loomtrain.families.architecture import Architecture
 from loomtrain.families.family import Head
 from loomtrain.parallel.mesh import Mesh
+from loomtrain.parallel.sharding import Shard, shape_of_slices, shard_model
 from loomtrain.tasks.base import Task
 from loomtrain.utils import console, torch_private
 
@@ -32,6 +38,14 @@ from loomtrain.utils import console, torch_private
 class _FakeGroup(Group):
     def all_reduce(self, tensor: Tensor, op: Any = None) -> Tensor:
         return tensor
+
+
+class _FakeCollectives(Collectives):
+    def all_gather(self, parts: Tensor) -> None:
+        return
+
+    def reduce_scatter(self, parts: Tensor) -> Tensor:
+        return parts[0].clone()
 
 
 class _FakeMesh(Mesh):
@@ -45,39 +59,70 @@ class _FakeMesh(Mesh):
 
 def task_of(config: Config) -> Task:
     """Local data is read only where it decides shapes."""
-    data, size = config.data, None
-    here = not any(data_problems(config)) and not (data.train_dir or "").startswith("hub:")
+    size = None
     if config.model.make_vocab_size_divisible_by and not config.model.vocab_size:
         with suppress(UserError):
             size = (tokenizer := tokenizer_of(config)) and tokenizer.metadata["size"]
         if not size:
             console.say("Without the tokenizer, a vocabulary of 32,000 is assumed. Set model.vocab_size to change it.")
-    task = task_class(config)(config, architecture_of(config, size or None), None)
+    task = task_class(config)(config, architecture_of(config, size or None), None, **task_arguments(config))
 
     def read(source: Source) -> None:
         task.tokenizer = tokenizer_of(config)
         task.read(source)
 
-    validates = data.val_dir and config.trainer.limit_val_batches and not data.val_dir.startswith("hub:")
-    splits = ["train"] + ["validation"] * bool(validates) if here and data.train_dir else []
-    task.infer_shapes({split: source_of(config, split) for split in splits}, read)
+    splits = ["train"] + ["validation"] * bool(config.trainer.limit_val_batches)
+    sources = [source for split in splits for source in sources_of(config, split)]
+    local = {source.name: source for source in sources if not source.location.startswith("hub:")}
+    here = config.data.train_dir and "train" in local and not any(data_problems(config))
+    task.infer_shapes(local if here else {}, read)
     return task
 
 
 @contextmanager
 def fake_run(config: Config, task: Task, layout: Layout, rank: int, device: Device) -> Iterator[Run]:
     """That rank's run, uncompiled. Its tensors can be computed with only inside this block."""
+    # The graphs and the activations are the same at every stage of ZeRO.
+    strategy, device = replace(config.distributed_strategy, zero_stage=1), copy.copy(device)
+    config, device.collectives = (
+        replace(config, compile=Compile(enabled=False), distributed_strategy=strategy),
+        _FakeCollectives,
+    )
     with torch_private.fake_tensors():
-        mesh = _FakeMesh(layout, rank, device, task.architecture.kv_heads, 0)
-        yield build(replace(config, compile=Compile(enabled=False)), Inputs(task, None, None, None), mesh)
+        yield build(
+            config, Inputs(task, None, None, None), _FakeMesh(layout, rank, device, task.architecture.kv_heads, 0)
+        )
+
+
+def fake_shards(task: Task, tp: int, tp_rank: int, device: Device) -> list[Shard]:
+    """What that tensor-parallel rank holds of all layers."""
+    model = task.architecture
+    mesh = _FakeMesh(Layout(tp=tp), tp_rank, device, model.kv_heads, 0)
+    return shard_model(models.create(model, task.head, lora_of(task)), mesh, [range(model.layers)])
+
+
+def layer_kinds(architecture: Architecture, shards: list[Shard], last_differs: bool) -> list[int]:
+    """For each layer, the first one that computes the same, on shards of the same shapes."""
+    records: list[list[Any]] = [[spec] for spec in architecture.layer_specs]
+    records[-1] += ["last"] * last_differs
+    for shard in shards:
+        part, layer, *path = shard.name.split(".")
+        if part == "blocks":
+            records[int(layer)].append((*path, shape_of_slices(shard.slices), shard.trainable))
+    firsts: dict[tuple[Any, ...], int] = {}
+    return [firsts.setdefault(tuple(record), layer) for layer, record in enumerate(records)]
+
+
+def target_share(task: Task) -> float:
+    """Of the tokens, those that reach the head."""
+    return task.label_share(task.config) if task.head is Head.LM else task.most_targets(1) / task.seq_length
 
 
 def fake_batch(run: Run, tokens: int, targets: int | None = None) -> MicroBatch:
     """Sequences of the greatest length, to that many tokens. By default with as many targets as the task would have."""
     longest, task = run.shape.max_length, run.task
     if targets is None:
-        per_sequence = task.head is Head.CLASSIFICATION
-        targets = -(-tokens // longest) if per_sequence else round(task.label_share(run.config) * tokens)
+        targets = math.ceil(target_share(task) * tokens)
     labels = np.where(np.arange(tokens) < targets, 0, IGNORE)
     parts = np.split(labels, range(longest, tokens, longest))
     parts += [parts[0][:1]] * (len(parts) % task.sequences_in_example)

@@ -1,14 +1,16 @@
 """Find every graph that a run's ranks can meet, and compile each once, on one machine."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import groupby
+from dataclasses import dataclass, field
+from itertools import groupby, product
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from loomtrain.compilation.blocks import BlockHalf, cache_for, compile_half, use_cache, wrap_block_halves
 from loomtrain.compilation.cache import GraphCache
@@ -18,9 +20,11 @@ from loomtrain.config.layout import Layout
 from loomtrain.devices.base import Device
 from loomtrain.engine.run import Run
 from loomtrain.errors import RunError
-from loomtrain.preflight.fake_run import fake_batch, fake_run
+from loomtrain.parallel.sharding import shape_of_slices
+from loomtrain.preflight.fake_run import fake_batch, fake_run, fake_shards, layer_kinds
 from loomtrain.tasks.base import Task
 from loomtrain.utils import torch_private
+from loomtrain.utils.files import digest
 
 
 @dataclass(frozen=True)
@@ -44,10 +48,14 @@ class CompileUnit:
 
     half: BlockHalf
     training: bool
+    operations: str  # a digest: halves that run the same operations on the same shapes share their graphs
+    layer: int = field(compare=False)  # one that runs it, and a rank that has that layer
+    rank: int = field(compare=False)
 
     def __str__(self) -> str:
         side = "before" if self.half.name == "pre_attention" else "after"
-        return f"{side} attention, {'training' if self.training else 'validation'}" + ", any length" * self.half.varies
+        mode = ("training" if self.training else "validation") + ", any length" * self.half.varies
+        return f"{side} attention, {mode}" + f", as in layer {self.layer}" * bool(self.layer)
 
 
 @dataclass(frozen=True)
@@ -61,26 +69,57 @@ class _Done(Exception):
     """The graph is compiled; on fake tensors it must not run."""
 
 
-def survey(target: Target) -> tuple[dict[CompileUnit, list[int]], GraphCache]:
-    """Each unit with the pipeline ranks that run it; the other ranks of a stage run the same."""
-    ranks_of: dict[CompileUnit, list[int]] = {}
-    device = target.take_device()
-    for pp_rank in range(target.layout.pp):
-        with fake_run(target.config, target.task, target.layout, target.layout.rank(pp_rank, 0, 0), device) as run:
-            for unit in {unit: None for unit, *_ in _calls(run, [run.shape.max_tokens])}:
-                ranks_of.setdefault(unit, []).append(pp_rank)
-    return ranks_of, _cache(run)
+class _Operations(TorchFunctionMode):
+    """Lists what is computed inside it, but not on which values."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[Any] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.calls.append([getattr(func, "__name__", ""), _described([*args, *(kwargs or {}).values()])])
+        return func(*args, **(kwargs or {}))
 
 
-def compile_unit(target: Target, unit: CompileUnit, pp_rank: int) -> Compiled:
+def _described(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return [*value.shape, *value.stride(), value.requires_grad]
+    if isinstance(value, list | tuple):
+        return list(map(_described, value))
+    return value if isinstance(value, int | float | str) else None
+
+
+def survey(target: Target) -> tuple[dict[CompileUnit, set[tuple[int, int]]], GraphCache]:
+    """Each unit with the pipeline and tensor-parallel ranks that run it; their other ranks run the same."""
+    task, layout, device = target.task, target.layout, target.take_device()
+    alike: dict[tuple[Any, ...], list[int]] = {}
+    for tp_rank in range(layout.tp):
+        shards = fake_shards(task, layout.tp, tp_rank, device)
+        shapes = tuple(shape_of_slices(shard.slices) for shard in shards if shard.name.startswith("blocks."))
+        alike.setdefault(shapes, []).append(tp_rank)
+    kinds = layer_kinds(task.architecture, shards, last_differs=True)
+    ranks_of: dict[CompileUnit, set[tuple[int, int]]] = defaultdict(set)
+    for pp_rank, tp_ranks in product(range(layout.pp), alike.values()):
+        with fake_run(target.config, task, layout, layout.rank(pp_rank, 0, tp_ranks[0]), device) as run:
+            layers = {kinds[layer]: layer for layer in sorted(map(int, run.model.blocks), reverse=True)}
+            for unit, *_ in _calls(run, sorted(layers.values()), [run.shape.max_tokens]):
+                ranks_of[unit] |= {(pp_rank, tp_rank) for tp_rank in tp_ranks}
+    return dict(ranks_of), _cache(run)
+
+
+def compile_unit(target: Target, unit: CompileUnit) -> Compiled:
     """In a process of its own."""
     started, device = time.monotonic(), target.take_device()
-    with fake_run(target.config, target.task, target.layout, target.layout.rank(pp_rank, 0, 0), device) as run:
+    with fake_run(target.config, target.task, target.layout, unit.rank, device) as run:
         # The compiler makes another graph where a length passes one of its thresholds.
         lengths = [run.shape.max_tokens]
         while unit.half.varies and lengths[-1] > run.shape.padded(0):
             lengths.append(lengths[-1] // 2)
-        calls = {tuple(map(len, inputs)): (eager, inputs) for met, eager, inputs in _calls(run, lengths) if met == unit}
+        calls = {
+            tuple(map(len, inputs)): (eager, inputs)
+            for met, eager, inputs in _calls(run, [unit.layer], lengths)
+            if (met.half, met.training) == (unit.half, unit.training)
+        }
     cache, eager = _cache(run), next(iter(calls.values()))[0]
     use_cache(cache)
 
@@ -114,23 +153,21 @@ def _cache(run: Run) -> GraphCache:
     return cache_for(run.config, run.model, run.shape, run.mesh, run.dtype)
 
 
-def _calls(run: Run, lengths: list[int]) -> Iterator[tuple[CompileUnit, Callable[..., Any], tuple[Tensor, ...]]]:
-    """What this rank's blocks are called with, for micro-batches of those lengths."""
+def _calls(run: Run, layers: list[int], lengths: list[int]) -> list[tuple[CompileUnit, Callable[..., Any], Any]]:
+    """What the halves of those layers are called with, for micro-batches of those lengths."""
     model, seen = run.model, []
 
     def note(half: BlockHalf, eager: Callable[..., Any], *inputs: Tensor) -> Any:
-        seen.append((CompileUnit(half, model.training), eager, inputs))
-        return eager(*inputs)
+        with _Operations() as operations:
+            result = eager(*inputs)
+        seen.append((CompileUnit(half, model.training, digest(operations.calls), layer, run.mesh.rank), eager, inputs))
+        return result
 
     wrap_block_halves(model, run.shape, note)
-    layers = sorted(map(int, model.blocks))
     validates = has_validation(run.config) or run.config.model_alignment_strategy.dpo  # for its reference
-    for training in (True, False) if validates else (True,):
+    for training, length, layer in product((True, False) if validates else (True,), lengths, layers):
         model.train(training)
-        for length in lengths:
-            batch = fake_batch(run, length, targets=length)
-            for layer in {layers[0], layers[-1]}:  # all blocks are alike, but for the model's last
-                with torch.set_grad_enabled(training):
-                    x = run.train_step.empty_activations(batch).requires_grad_(training)
-                    model(range(layer, layer + 1), x, batch)
-    yield from seen
+        batch = fake_batch(run, length, targets=length)
+        with torch.set_grad_enabled(training):
+            model(range(layer, layer + 1), run.train_step.empty_activations(batch).requires_grad_(training), batch)
+    return seen

@@ -1,56 +1,57 @@
-"""How fast the device multiplies matrices, and how fast its links are, with all ranks at work."""
+"""How fast the device's kernels, memory and links are, with all ranks at work."""
 
 import math
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from loomtrain.config.layout import Layout
-from loomtrain.devices.base import Device
 from loomtrain.parallel.mesh import Mesh
 from loomtrain.preflight.doctor.bench import Bench
 from loomtrain.preflight.doctor.check import NAMES, Check, Finding
 from loomtrain.preflight.doctor.collectives import ALONE
-from loomtrain.preflight.doctor.report import BETWEEN_NODES, MATMUL, WITHIN_NODE
-
-_IN_A_ROW = 4  # operations, between two waits for the device
+from loomtrain.preflight.doctor.report import ATTENTION, BETWEEN_NODES, MATMUL, MEMORY, WITHIN_NODE
+from loomtrain.preflight.speed import Stopwatch
 
 
 def checks(bench: Bench) -> Iterator[Check]:
     yield Check(MATMUL, partial(_matmul, bench))
+    yield Check(ATTENTION, partial(_attention, bench))
+    yield Check(MEMORY, partial(_memory, bench))
     if bench.local_ranks > 1:
         yield Check(WITHIN_NODE, partial(_link, bench, within=True), ALONE)
     if bench.ranks > bench.local_ranks:
         yield Check(BETWEEN_NODES, partial(_link, bench, within=False), "trainer.num_nodes=1")
 
 
-def _seconds(device: Device, operation: Callable[[Tensor], Tensor], x: Tensor) -> float:
-    """The best of a few tries. Each result feeds the next, or a lazy device would skip the work."""
-    best = math.inf
-    for _ in range(4):
-        started = time.perf_counter()
-        for _ in range(_IN_A_ROW):
-            x = operation(x)
-        device.mark_step()
-        x[0, :1].cpu()
-        best = min(best, time.perf_counter() - started)
-    return best / _IN_A_ROW
+def _stopwatch(bench: Bench) -> Stopwatch:
+    return Stopwatch(bench.device, bench.dtypes[-1])
 
 
 def _matmul(bench: Bench) -> Iterator[Finding]:
     dtype, rate = bench.dtypes[-1], 0.0
     for size in (512, 1024, 2048, 4096, 8192):
         x = (torch.randn(size, size) / math.sqrt(size)).to(bench.device.torch_device, dtype)
-        seconds = _seconds(bench.device, x.mm, x)
+        seconds = _stopwatch(bench).seconds(x.mm, x)
         rate = max(rate, 2 * size**3 / seconds)
         if seconds > 0.01:  # long enough to time, and the next would take eight times as long
             break
     peak = bench.device.peak_bf16_flops() if dtype == torch.bfloat16 else None
     share = f", {rate / peak:.0%} of the vendor's figure" if peak else ""
     yield Finding(f"{rate / 1e12:.3g} TFLOP/s in {NAMES[dtype]}{share}", rate=rate)
+
+
+def _attention(bench: Bench) -> Iterator[Finding]:
+    shape = ([512], 4, 64) if bench.on_cpu else ([4096], 32, 128)
+    rate = _stopwatch(bench).attention_rate(*shape, causal=True, dropout=0.0)
+    yield Finding(f"{rate / 1e12:.3g} TFLOP/s, forward and backward", rate=rate)
+
+
+def _memory(bench: Bench) -> Iterator[Finding]:
+    rate = _stopwatch(bench).memory_rate(1 << (26 if bench.on_cpu else 30))
+    yield Finding(f"{rate / 1e9:.3g} GB/s", rate=rate)
 
 
 def _link(bench: Bench, within: bool) -> Iterator[Finding]:
@@ -67,5 +68,5 @@ def _link(bench: Bench, within: bool) -> Iterator[Finding]:
         return parts
 
     parts = torch.zeros(group.size, size // 4 // group.size, device=bench.device.torch_device)
-    rate = 2 * parts[1:].nbytes / _seconds(bench.device, there_and_back, parts)
+    rate = 2 * parts[1:].nbytes / _stopwatch(bench).seconds(there_and_back, parts)
     yield Finding(f"{rate / 1e9:.3g} GB/s from each rank", rate=rate)

@@ -6,7 +6,8 @@ from dataclasses import asdict, dataclass
 from importlib.metadata import distributions
 from typing import Any
 
-MATMUL, WITHIN_NODE, BETWEEN_NODES = "matmul peak", "links within a node", "links between nodes"
+MATMUL, ATTENTION, MEMORY = "matmul peak", "attention rate", "memory rate"
+WITHIN_NODE, BETWEEN_NODES = "links within a node", "links between nodes"
 _PACKAGES = "loomtrain", "transformers", "pytorch-lightning", "numpy", "torch", "triton"
 _VENDORS = "torch-neuronx", "torch-xla", "torch-tpu", "neuronx-", "habana-torch", "nvidia-nccl", "nvidia-cudnn"
 
@@ -48,5 +49,7 @@ def as_json(outcomes: list[Outcome]) -> dict[str, Any]:
         "versions": versions(),
         "checks": [{key: value for key, value in asdict(each).items() if key != "rate"} for each in outcomes],
         "matmul_flops": rates.get(MATMUL),
+        "attention_flops": rates.get(ATTENTION),
+        "memory_bytes_per_second": rates.get(MEMORY),
         "link_bytes_per_second": {"within_node": rates.get(WITHIN_NODE), "between_nodes": rates.get(BETWEEN_NODES)},
     }

@@ -1,24 +1,28 @@
-"""The memory of a block, of the embedding and of the head, measured by running the real model on fake tensors."""
+"""The memory of the blocks, the embedding and the head, measured by running the real model on fake tensors."""
 
 import copy
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from loomtrain.compilation.blocks import BlockHalf, wrap_block_halves
 from loomtrain.config import Config
 from loomtrain.config.layout import Layout
 from loomtrain.config.schema import Compile
+from loomtrain.data import MicroBatch
+from loomtrain.data.batch import StaticShape
 from loomtrain.devices.base import Device
 from loomtrain.devices.cpu import Cpu
 from loomtrain.engine.run import Run
 from loomtrain.kernels import Kernels
 from loomtrain.kernels.sdpa import sdpa, sdpa_attention
-from loomtrain.preflight.fake_run import fake_batch, fake_run
+from loomtrain.preflight.fake_run import fake_batch, fake_run, fake_shards, layer_kinds
+from loomtrain.preflight.plan.choice import CUTS, MICRO_BATCH, RECOMPUTE, with_settings
 from loomtrain.tasks.base import Task
 from loomtrain.utils import torch_private
 
@@ -29,50 +33,61 @@ def tracing_device(config: Config, on_cpu: bool, local_ranks: int) -> Device:
     device = Cpu(replace(config, trainer=replace(config.trainer, portable=False), compile=Compile(True, own_attention)))
     device.setup(0, local_ranks)
     if not on_cpu:  # an accelerator's attention never holds the scores, and its dropout keeps a boolean mask
-        fused = partial(sdpa_attention, kernel=lambda q, k, v, mask, causal, _: sdpa(q, k, v, mask, causal, 0.0))
-        device.kernels, device.supports_bf16 = Kernels(fused, device.kernels.dropout), True
+        device.kernels, device.supports_bf16 = Kernels(_fused_attention, device.kernels.dropout), True
     return device
+
+
+def _fused_attention(lengths: Any, causal: bool, device: torch.device, *_: Any, **__: Any) -> Any:
+    return sdpa_attention(lengths, causal, device, kernel=lambda q, k, v, *_: sdpa(q, k, v, None, causal, 0.0))
 
 
 @dataclass(frozen=True)
 class Cost:
-    """Of one part of the model on one tensor-parallel rank, for one micro-batch."""
+    """The bytes of one part of the model on one tensor-parallel rank."""
 
-    parameters: int
-    trained: int  # of those
-    kept: int  # bytes, from its forward pass to its backward one
-    peak: int  # bytes, at the worst moment of either
+    kept: int  # from its forward pass to its backward one
+    peak: int  # at the worst moment of either
 
 
 class Tracer:
-    def __init__(self, config: Config, task: Task, device: Device) -> None:
-        self.config, self.task, self.device = config, copy.copy(task), device
-        self.task.architecture = task.architecture.replace(num_hidden_layers=2)  # one like any other, and the last
-        self.block, self.ends = cache(self._block), cache(self._ends)
-        with self._fake_run(1, 1) as run:
-            self.dtype = run.dtype
+    def __init__(self, config: Config, task: Task, device: Device, portable: bool) -> None:
+        self.config, self.task, self.device, self.portable = config, task, device, portable
+        mixed = device.supports_bf16 if config.precision.type == "auto" else config.precision.type != "fp32"
+        self.dtype = torch.bfloat16 if mixed else torch.float32
+        self.blocks, self.ends = cache(self._blocks), cache(self._ends)
 
-    def _fake_run(self, tp: int, examples: int, recompute: Any = None) -> Any:
-        model = replace(self.config.model, activations_checkpoint_granularity=recompute)
-        config = replace(self.config, model=model, data=replace(self.config.data, micro_batch_size=examples))
-        return fake_run(config, self.task, Layout(tp=tp), 0, self.device)
+    def _blocks(self, tp: int, recompute: str | None) -> list[Cost]:
+        """Of each layer, for one example."""
+        model = self.task.architecture
+        # The last layer differs only where few positions have a target.
+        kinds = layer_kinds(model, fake_shards(self.task, tp, tp - 1, self.device), self.task.sparse_labels)
+        costs = {layer: self._block(tp, recompute, layer) for layer in dict.fromkeys(kinds)}
+        return [costs[layer] for layer in kinds]
 
-    def _block(self, tp: int, recompute: str | None) -> Cost:
-        """For one example."""
-        with self._fake_run(tp, 1, recompute) as run:
-            model, batch = run.model, fake_batch(run, run.shape.max_tokens)
+    def _block(self, tp: int, recompute: str | None, layer: int) -> Cost:
+        with self._stage(tp, layer, self.task.seq_length, recompute) as run:
+            batch, block = fake_batch(run, run.shape.max_tokens), run.model.blocks[str(layer)]
+            if self.portable and self.task.architecture.experts:  # then every expert computes every token
+                batch = replace(batch, static=StaticShape(len(batch.lengths), batch.lengths[0], 0, False, False))
             if self.config.compile.enabled:
-                wrap_block_halves(model, replace(run.shape, fixed=True), _as_compiled)
-            attend, positional = model.attention(batch), model.positional(batch)
-            x = run.train_step.empty_activations(batch).requires_grad_()
-            return _measure(run, model.blocks["0"], lambda: model.blocks["0"](x, attend, positional, None))
+                wrap_block_halves(run.model, replace(run.shape, fixed=True, sparse_labels=False), _as_compiled)
+            return _measure(run, block, layer, batch)
 
-    def _ends(self, tp: int, examples: int) -> tuple[Cost, Cost]:
-        with self._fake_run(tp, examples) as run:
-            model, batch = run.model, fake_batch(run, run.shape.max_tokens)
-            x = run.train_step.empty_activations(batch)[: len(batch.labels) // tp].requires_grad_()
-            head = _measure(run, model.head, lambda: self.task.loss(model.head(x), batch).total)
-            return _measure(run, model.embed, lambda: model.embed(batch)), head
+    def _ends(self, tp: int, tokens: int) -> tuple[Cost, Cost]:
+        """The embedding and the head."""
+        with self._stage(tp, 0, tokens) as run:
+            embed = _measure(run, run.model.embed, None, fake_batch(run, run.shape.max_tokens))
+        with self._stage(tp, last := self.task.architecture.layers - 1, tokens) as run:
+            batch = fake_batch(run, run.shape.max_tokens)
+            return embed, _measure(run, run.model.head, last, batch, lambda x: self.task.loss(x, batch).total)
+
+    def _stage(self, tp: int, layer: int, tokens: int, recompute: str | None = None) -> AbstractContextManager[Run]:
+        """A rank that holds only that layer, so that the time to build it does not grow with the model."""
+        task, layout = copy.copy(self.task), Layout(tp=tp, pp=self.task.architecture.layers)
+        examples = -(-max(tokens, 1) // task.seq_length)
+        task.seq_length = max(2, tokens // examples)
+        config = with_settings(self.config, {RECOMPUTE: recompute, MICRO_BATCH: examples, CUTS: None})
+        return fake_run(config, task, layout, layout.rank(layer, 0, tp - 1), self.device)
 
 
 def _as_compiled(half: BlockHalf, eager: Callable[..., Any], *inputs: Tensor) -> Any:
@@ -81,12 +96,29 @@ def _as_compiled(half: BlockHalf, eager: Callable[..., Any], *inputs: Tensor) ->
     return torch.compile(eager, backend="aot_eager_decomp_partition", fullgraph=True, dynamic=False)(*inputs)
 
 
-def _measure(run: Run, module: torch.nn.Module, forward: Callable[[], Tensor]) -> Cost:
-    run.buckets.start_step(micro_batches=2)
+class _Reached(Exception):
+    """Holds what a part of the model was about to be called with."""
+
+
+def _measure(run: Run, part: nn.Module, layer: int | None, batch: MicroBatch, loss: Any = lambda x: x) -> Cost:
+    """`layer` is where the model is entered to reach that part; None is at the tokens."""
+
+    def stop(_: nn.Module, inputs: tuple[Any, ...]) -> None:
+        raise _Reached(*inputs)
+
+    inputs: list[Any] = []
+    with part.register_forward_pre_hook(stop):
+        try:
+            x = None if layer is None else run.train_step.empty_activations(batch)
+            run.model(range(layer or 0, (layer or 0) + 1), x, batch)
+        except _Reached as reached:
+            inputs = list(reached.args)
+    if layer is not None:
+        inputs[0] = inputs[0].detach().requires_grad_()
+    run.buckets.start_step(micro_batches=3)
     for _ in range(2):  # the first compiles
         with torch_private.LiveBytes() as live:
-            result = forward()
+            result = loss(part(*inputs))
             kept = live.now
             result.requires_grad_().backward(torch.empty_like(result))
-    sizes = [(parameter.numel(), parameter.numel() * parameter.requires_grad) for parameter in module.parameters()]
-    return Cost(sum(size for size, _ in sizes), sum(trained for _, trained in sizes), kept, live.peak)
+    return Cost(kept, live.peak)

@@ -1,0 +1,102 @@
+"""Each pipeline rank's memory, from its parameters and the traced costs of the model's parts."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cache
+from operator import add
+
+from loomtrain.kernels import Kernels
+from loomtrain.optim.optimizers import state_per_weight
+from loomtrain.parallel.pipeline_schedule import passes
+from loomtrain.preflight.plan.choice import Choice
+from loomtrain.preflight.plan.parameters import Count, Parameters
+from loomtrain.preflight.plan.trace import Tracer
+from loomtrain.tasks.base import Task
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Of one pipeline rank, in bytes."""
+
+    layers: int
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int = 0
+
+    @property
+    def peak(self) -> int:
+        return self.weights + self.gradients + self.optimizer + self.activations
+
+
+def without_activations(task: Task, choice: Choice, held: Parameters, width: int) -> Memory:
+    """`width` is the bytes of a weight."""
+    weights = gradients = optimizer = 0
+    for count, experts in ((held.dense, False), (held.experts, True)):
+        ranks = choice.layout.zero_ranks(experts) if choice.zero_stage else 1
+        stage = choice.zero_stage if ranks > 1 else 0
+        # Under ZeRO-3 the master is the only copy of a trained weight, and in fp32 it always is.
+        weights += width * (count.held - count.trained * (width < 4)) // ranks if stage == 3 else width * count.held
+        gradients += 4 * count.trained // (ranks if stage > 1 else 1)
+        optimizer += 4 * (state_per_weight(task.config.model.optim) + (width < 4)) * count.trained // ranks
+    return Memory(held.layers, weights, gradients, optimizer)
+
+
+def traced(task: Task, choice: Choice, ranks: list[Parameters], tracer: Tracer) -> list[Memory]:
+    layout, width = choice.layout, tracer.dtype.itemsize
+    examples = choice.micro_batch_size / layout.cp
+    blocks = tracer.blocks(layout.tp, choice.recompute)
+    embed, head = tracer.ends(layout.tp, round(examples * task.seq_length))
+    kept = [examples * sum(blocks[layer].kept for layer in stage) for stage in choice.stages]
+    kept[0] += embed.kept
+
+    def of_rank(rank: int, held: Parameters) -> Memory:
+        mine = [layer for stage in choice.stages[rank :: layout.pp] for layer in stage]
+        in_flight = _in_flight(rank, layout.pp, layout.virtual_pp, min(choice.micro_batches, 4 * layout.pp))
+        most = max(sum(kept[stage] * count for stage, count in moment) for moment in in_flight)
+        # A block's passing gradients are as large for any micro-batch; the rest grows with it.
+        gradients = width * held.largest_block.trained
+        extra = max(0, *(blocks[layer].peak - blocks[layer].kept for layer in mine))
+        block = min(extra, gradients) + max(0, extra - gradients) * examples
+        moments = [most + block + (layout.pp == 1) * width * held.tied.trained, most + held.last * head.peak]
+        moments.append(most + held.first * embed.peak)
+        if choice.zero_stage > 1 and layout.zero_ranks() > 1:
+            moments = list(map(add, moments, _whole_for_a_while(held, width, choice.zero_stage)))
+        activations = round(max(moments))
+        return replace(without_activations(task, choice, held, width), activations=activations)
+
+    return [of_rank(rank, held) for rank, held in enumerate(ranks)]
+
+
+def _whole_for_a_while(held: Parameters, width: int, zero_stage: int) -> tuple[int, int, int]:
+    """What ZeRO-2 and ZeRO-3 hold unsharded during the backward pass of a block, of the head and of the embedding."""
+    block, gathered = held.largest_block, width * (zero_stage == 3)
+    head, embed = (held.head + held.tied) if held.last else Count(), (held.embed + held.tied) if held.first else Count()
+    being_reduced = 4 * max(block.trained, head.trained)
+    return (
+        2 * gathered * block.held + width * block.trained + being_reduced,
+        gathered * (head.held + block.held),
+        gathered * (embed.held + block.held) + 4 * (embed.trained + block.trained),
+    )
+
+
+def upper_bound(task: Task, choice: Choice) -> int:
+    """Far above the truth. It spares small runs the seconds that tracing takes."""
+    model = task.architecture
+    weights = model.layers * model.block_parameters + 2 * model.embedding_parameters
+    tokens = choice.micro_batch_size * task.sequences_in_example * task.seq_length
+    scores = model.heads * task.seq_length if model.attention_dropout else 0
+    inner = max(model.ffn_size, model.experts * model.expert_size)
+    activations = tokens * choice.layout.pp * model.layers * (model.hidden_size + inner + scores)
+    return 32 * (weights + activations + min(tokens * model.vocab_size, Kernels.logits_per_chunk))
+
+
+@cache
+def _in_flight(rank: int, pp: int, virtual_pp: int, micro_batches: int) -> set[frozenset[tuple[int, int]]]:
+    """For each moment of a step, the micro-batches that each of the rank's stages holds."""
+    alive: Counter[int] = Counter()
+    moments = set()
+    for each in passes(rank, pp, virtual_pp, micro_batches, training=True):
+        alive[each.stage] += -1 if each.backward else 1
+        moments.add(frozenset(alive.items()))
+    return moments
