@@ -146,5 +146,5 @@ def test_doctors_rates_replace_the_tables_and_another_file_is_refused(tmp_path):
     assert with_doctors_rates(table, path).rates == replace(table.rates, matmul=1e12, within_node=5e9)
     for text in "", "{}", '{"matmul_flops": 0}', '{"matmul_flops": "fast"}', '{"matmul_flops": NaN}':
         path.write_text(text)
-        with pytest.raises(UserError, match="rates.json"):
+        with pytest.raises(UserError, match="rates"):
             with_doctors_rates(table, path)

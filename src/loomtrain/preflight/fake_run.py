@@ -16,7 +16,6 @@ from loomtrain.collectives.group import Group
 from loomtrain.config import Config
 from loomtrain.config.derive import architecture_of
 from loomtrain.config.layout import Layout
-from loomtrain.config.registry import task_arguments, task_class
 from loomtrain.config.schema import Compile
 from loomtrain.config.validate import data_problems
 from loomtrain.data import IGNORE, MicroBatch, Sequence, Source
@@ -32,6 +31,7 @@ from loomtrain.families.family import Head
 from loomtrain.parallel.mesh import Mesh
 from loomtrain.parallel.sharding import Shard, shape_of_slices, shard_model
 from loomtrain.tasks.base import Task
+from loomtrain.tasks.custom import create_task
 from loomtrain.utils import console, torch_private
 
 
@@ -65,7 +65,7 @@ def task_of(config: Config) -> Task:
             size = (tokenizer := tokenizer_of(config)) and tokenizer.metadata["size"]
         if not size:
             console.say("Without the tokenizer, a vocabulary of 32,000 is assumed. Set model.vocab_size to change it.")
-    task = task_class(config)(config, architecture_of(config, size or None), None, **task_arguments(config))
+    task = create_task(config, architecture_of(config, size or None), None)
 
     def read(source: Source) -> None:
         task.tokenizer = tokenizer_of(config)
