@@ -125,6 +125,8 @@ class Module(LightningModule):
         metrics = {"global_step": step, "reduced_train_loss": result.loss, "lr": rate}
         if run.task.metrics_in_training:
             metrics |= run.task.compute_metrics(run.task.unflatten(result.sums))
+        if logged:
+            metrics |= run.train_step.routing_metrics(result)
         if run.config.exp_manager.log_gradient_norm:
             metrics["gradient_norm"] = result.gradient_norm
         if run.config.exp_manager.log_parameter_norm and logged:
