@@ -41,11 +41,13 @@ def logits_of(run, batch):
         )
 
 
-def examples_of(run, step):
-    """A step's examples as rows for the oracle, with the masks that were drawn for them."""
+def examples_of(run, step, validation=False):
+    """A step's examples as rows for the oracle, with the masks that were drawn for them. Or all validation rows."""
     task, rows = run.task, []
-    for index in run.sampler.rows(step):
-        [each] = task.sequences(run.inputs.train[index], (run.config.seed, run.sampler.epoch(step), index))
+    source = run.inputs.validation if validation else run.inputs.train
+    key = ("validation",) if validation else (run.config.seed, run.sampler.epoch(step))
+    for index in range(len(source)) if validation else run.sampler.rows(step):
+        [each] = task.sequences(source[index], (*key, index))
         row = {"input_ids": each.tokens.tolist()} | (
             {} if each.types is None else {"token_type_ids": each.types.tolist()}
         )

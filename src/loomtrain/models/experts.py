@@ -75,7 +75,7 @@ class SparseMLP(nn.Module):
         self.router, self.experts = Router(self.a), Experts(self.a, model.kernels.grouped_mm)
 
     def forward(self, x: Tensor, routing: Routing) -> Tensor:
-        if self.training and (noise := self.a.router_jitter):
+        if self.training and (noise := routing.jitter):
             x = x * torch.empty_like(x).uniform_(1 - noise, 1 + noise)
         weights, choices = routing.route(self.layer, self.router(x))
         # Each rank routes its own tokens and tells the others, so that tensor-parallel ranks cannot disagree.

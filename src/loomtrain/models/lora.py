@@ -58,7 +58,7 @@ def apply_lora(model: Model, lora: Lora) -> None:
     if missing := sorted(({lora.targets} if isinstance(lora.targets, str) else set(lora.targets)) - matched):
         experts = " Experts and their router take no adapter." * bool(model.architecture.experts)
         raise UserError(
-            f"{_KEY}.target_modules has {short_list(missing)}, which matches no frozen linear layer of a block."
+            f"{_KEY}.target_modules has {short_list(missing)}, which matches no linear layer of a block."
             f"{experts} Use {short_list(sorted(known), 12)}, or {ALL_LINEAR}."
         )
     for name, parameter in model.named_parameters():

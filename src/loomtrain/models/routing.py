@@ -22,7 +22,7 @@ class Routing:
 
     def __init__(self, model: Model, batch: MicroBatch) -> None:
         self.a, self.tp, self.cp, self.batch = model.architecture, model.tp, model.cp, batch
-        self.sparse_layers = _sparse_layers(self.a)
+        self.sparse_layers, self.jitter = _sparse_layers(self.a), self.a.router_jitter
         self.found: dict[int, Tensor] = {}  # by layer; assigned, so that recomputing a layer does not count it twice
         lengths = np.array(batch.lengths)
         self.sequences = self._for_local_tokens(np.arange(len(lengths)))

@@ -24,6 +24,7 @@ from loomtrain.engine.run import Run
 from loomtrain.engine.step import StepResult
 from loomtrain.parallel.mesh import Mesh
 from loomtrain.parallel.sharding import TensorChunk
+from loomtrain.preflight.routes import Routes
 from loomtrain.utils import console
 from loomtrain.utils.signals import PreemptionSignal
 from loomtrain.utils.storage import Folder
@@ -61,6 +62,7 @@ class SavedStep:
     index: int
     result: StepResult
     folder: Folder
+    routes: Routes
 
     def values(self, names: list[str]) -> Iterator[Tensor]:
         yield from torch.tensor([self.result.loss, self.result.gradient_norm])
@@ -70,6 +72,7 @@ class SavedStep:
     def repeat(self, run: Run) -> StepResult:
         """From the same weights, so that rounding does not build up through the optimizer."""
         run.buckets.load_params(partial(TensorReader(self.folder).read, prefix=WEIGHTS))
+        self.routes.repeat(run)
         return run.train_step.forward_backward(run.training_batch(self.index), self.index)
 
 
@@ -80,7 +83,7 @@ def verify(run: Run, stop: PreemptionSignal, folder: str, steps: int) -> bool:
     fp32 = replace(run.config, precision=replace(run.config.precision, type="fp32"))
     exact = _train_and_save(build(fp32, run.inputs, mesh) if mixed else run, root / "fp32", steps)
     gc.collect()  # a run that is done with must leave room for the next
-    rounded = [_save(run, each.index, each.repeat(run), root / "bf16", []) for each in exact if mixed]
+    rounded = [_save(run, each.index, each.repeat(run), root / "bf16", [], each.routes) for each in exact if mixed]
     if mesh.rank:
         return True
     passed = _compare_exactly(_alone(run, fp32), exact)
@@ -102,16 +105,21 @@ def _train_and_save(run: Run, root: Folder, steps: int) -> list[SavedStep]:
     run.buckets.load_params(run.read_initial_weights)
     saved = []
     for step in range(steps):
+        routes = Routes(root / str(step))
+        routes.record(run)
         result = run.train_step.forward_backward(run.training_batch(step), step)
-        saved.append(_save(run, step, result, root, weight_chunks(run.buckets)))
+        routes.save(run)
+        saved.append(_save(run, step, result, root, weight_chunks(run.buckets), routes))
         run.set_learning_rate(step)
         run.train_step.optimizer_step(result)
     return saved
 
 
-def _save(run: Run, step: int, result: StepResult, root: Folder, weights: list[TensorChunk]) -> SavedStep:
+def _save(
+    run: Run, step: int, result: StepResult, root: Folder, weights: list[TensorChunk], routes: Routes
+) -> SavedStep:
     save_tensors(weights + with_prefix(GRADIENTS, gradient_chunks(run)), root / str(step), run.mesh.checkpoint)
-    return SavedStep(step, result, root / str(step))
+    return SavedStep(step, result, root / str(step), routes)
 
 
 def _alone(run: Run, config: Config) -> Run:
@@ -142,13 +150,18 @@ def _compare_exactly(alone: Run, steps: list[SavedStep]) -> bool:
     wrong, count = _show(differences, "largest value", "largest error")
     verdict = f"{len(unequal)} differ, such as {unequal[0]}" if unequal else "bit-identical"
     console.say(f"Initial weights: {verdict}.")
-    if wrong or unequal:
+    ties, faults = sum(step.routes.ties for step in steps), sum(step.routes.faults for step in steps)
+    if alone.task.architecture.experts:
+        console.say(f"Routes: {ties:,} near ties were routed as in the layout, and {faults:,} other routes differ.")
+    if faults and not (wrong or unequal):
+        console.say("FAILED: some tokens went to other experts, and rounding does not explain it.")
+    elif wrong or unequal:
         console.say(f"FAILED: {wrong} of {count} values are off by more than {TOLERANCE:g} of their largest.")
     else:
         console.say(
             f"Passed: the loss, its gradient's norm and all {count - len(_FIGURES)} gradients agree to rounding."
         )
-    return not (wrong or unequal)
+    return not (wrong or unequal or faults)
 
 
 def _compare_rounded(alone: Run, exact: list[SavedStep], rounded: list[SavedStep]) -> bool:
