@@ -66,7 +66,9 @@ def test_weights_from_a_seed_are_spread_as_in_transformers(zoo, name, tmp_path):
         if theirs.ndim == 1 or "distilbert.embeddings.position" in key:
             assert_rounding(ours[key], theirs, key)
         else:
-            assert ours[key].std() == pytest.approx(theirs.std(), rel=0.02 + 5 / math.sqrt(theirs.numel())), key
+            assert ours[key].std().item() == pytest.approx(
+                theirs.std().item(), rel=0.02 + 5 / math.sqrt(theirs.numel())
+            ), key
 
 
 @pytest.mark.parametrize("name", quick(BY_FAMILY, "gpt2+lm", "gpt_neox+tags", "modernbert+masked"))
@@ -143,7 +145,9 @@ def test_the_balance_loss_is_that_of_transformers_for_each_sequence_and_layer(zo
     )
     first, loads = metrics("run")[0], loads / loads.mean(1, keepdim=True)
     assert first["balance_loss"] == pytest.approx(balance.item(), rel=1e-4)
-    assert (first["expert_load_min"], first["expert_load_max/2"]) == pytest.approx((loads.min(), loads[2].max()))
+    assert (first["expert_load_min"], first["expert_load_max/2"]) == pytest.approx(
+        (loads.min().item(), loads[2].max().item())
+    )
 
 
 def with_other_routes(words, nudge):

@@ -11,7 +11,6 @@ from loomtrain.families import rope_keys
 from loomtrain.families.family import Family, Keys
 
 _DROPOUT = ("attention_dropout", "hidden_dropout_prob", "embedding_dropout", "classifier_dropout", "ffn_dropout")
-DROPOUT_KEYS = (*_DROPOUT, "attention_probs_dropout_prob")
 _BY_LAYER = {"layer_types": ("full_attention", "sliding_attention"), "no_rope_layers": (0, 1)}
 OWN_PROBLEM_TYPE = "_trains_problem_type"  # marks a `problem_type` that the task set, and that is therefore exported
 # Older files keep these in config.json instead of generation_config.json.

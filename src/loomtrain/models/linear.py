@@ -13,7 +13,7 @@ from torch.nn import functional
 from loomtrain.families.architecture import Architecture
 from loomtrain.families.features import LayerSpec
 from loomtrain.models.layers import Dropout, meta_parameter
-from loomtrain.models.parallelism import NO_CP, NO_TP, TensorParallel  # noqa: F401
+from loomtrain.models.parallelism import NO_CP, TensorParallel
 from loomtrain.utils.arithmetic import split_range
 
 
