@@ -66,6 +66,7 @@ def describe(run: Run, train_state: TrainState) -> tuple[dict[str, Any], dict[st
         "data": {"consumed": run.sampler.consumed(train_state.step)} | data_state(run),
         "model": model | {"lora": lora_settings(run), "base": run.base},
         "trains": fingerprinted_settings(run.config),
+        "dropout_stream": run.mesh.device.dropout_stream,
     }
     files = {stored_name(name): content for name, content in run.inputs.model_files().items()}
     return state, {"config.yaml": to_yaml(run.config).encode()} | reference_files(run) | files
@@ -170,6 +171,7 @@ def _resume(run: Run, checkpoint: Checkpoint, own: bool) -> None:
     state, now = checkpoint.state, fingerprinted_settings(run.config)
     require_same_classes(run, checkpoint)
     require_same_adapter(run, checkpoint)
+    run.mesh.device.keep_dropout_stream(state.get("dropout_stream", 1))
     run.buckets.load_params(checkpoint.read_weights)
     changes = [change for change in differences(state["trains"], now) if not change.startswith(SOURCE)]
     if not _can_continue(run, checkpoint):
