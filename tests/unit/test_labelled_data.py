@@ -164,7 +164,8 @@ def test_sets_of_labels_are_read_from_every_usual_form(read):
 
 
 def test_targets_are_read_as_written_and_scored_far_from_zero(read):
-    inputs = read("regression", written("a.csv", "text;label\nw1;0,125\nw1; \u22122.5e1\nw1;3\nw1;1.234"))
+    inputs = read("regression", written("a.csv", "text;label\nw1;0,125\nw1; \u22122.5e1\nw1;3\nw1;1.234\nTotal;-20"))
+    assert "a.csv, line 6 looks like a row of totals" in " ".join(inputs.task.notices)
     targets = [inputs.task.sequences(inputs.train[row], (0,))[0].targets.item() for row in range(4)]
     assert targets == pytest.approx([0.125, -25, 3, 1.234]) and inputs.task.architecture.labels == ("label",)
 

@@ -139,7 +139,8 @@ class CustomTask(Task):
         columns = (np.split(row[name], edges) for name in ("tokens", "labels", "types"))
         for tokens, labels, types in zip(*columns, strict=True):
             own, targets = np.split(targets, [np.count_nonzero(labels != IGNORE) * self.target_size])
-            parts.append(Sequence(tokens, labels, types, targets=own.reshape(-1, self.target_size or 1)))
+            shaped = own.reshape(-1, self.target_size) if self.target_size else None
+            parts.append(Sequence(tokens, labels, types, targets=shaped))
         return parts
 
 

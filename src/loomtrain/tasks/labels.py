@@ -50,6 +50,11 @@ def names_by_number(data: Data) -> dict[str, str]:
     return names
 
 
+def is_total(row: Row) -> bool:
+    """Whether it is a spreadsheet's row of sums."""
+    return any(isinstance(value, str) and value.strip(" :").casefold() in _TOTALS for value in row.values.values())
+
+
 def as_list(value: Any) -> list[Any] | None:
     """Also one that a table holds as text, as JSON, Python or numpy write it. Numpy's has no commas."""
     if isinstance(value, str) and _LIST.fullmatch(value.strip()):
@@ -91,7 +96,7 @@ class LabelReader:
                 )
             self.numbers[name] = len(self.numbers)
             self.first_seen[name] = row.where
-            if any(str(value).strip(" :").casefold() in _TOTALS for value in row.values.values()):
+            if is_total(row):
                 self.totals.add(name)
         self.counts[name] += count
         return self.numbers[name]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -13,7 +12,7 @@ from loomtrain.config.schema import Data
 from loomtrain.data import Columns, MicroBatch, Row, Rows, Sequence, Source
 from loomtrain.errors import UserError
 from loomtrain.tasks.base import Loss, Metric
-from loomtrain.tasks.labels import Classes, as_number, is_unnamed, label_columns
+from loomtrain.tasks.labels import Classes, as_number, is_total, is_unnamed, label_columns
 from loomtrain.tasks.text_base import TextTask, answered
 from loomtrain.utils.lazy import torch
 from loomtrain.utils.transfer import to_device
@@ -31,15 +30,17 @@ class Regression(TextTask):
         "r2": Metric("R squared", "max"),
     }
     center: np.ndarray  # near the targets' mean: sums of squares around 0 would lose their variance to rounding
-    target_size = 0
 
     def read(self, source: Source) -> Rows:
         columns = label_columns(source.first(), self.config.data)
+        totals: list[str] = []
 
         def label(row: Row) -> dict[str, Any]:  # the cache holds int32, so it gets the bits
+            totals.extend([row.where] * (not totals and is_total(row)))
             return {"values": np.array([_target(row, column) for column in columns], "<f4").view("<i4")}
 
-        cache = self.read_texts(source, columns, label)
+        cache = self.read_texts(source, columns, label, lambda: {"totals": totals})
+        self.notices += [f"{where} looks like a row of totals. If so, remove it." for where in cache.metadata["totals"]]
         if not self.target_size and len(cache):
             self._predict(columns)
             sample = np.stack([cache[index]["values"] for index in range(0, len(cache), len(cache) // 1000 + 1)])
@@ -99,11 +100,10 @@ def _target(row: Row, column: str) -> float:
     if _THOUSANDS.fullmatch(text):
         readings = f"{text.replace(',', '')} or {text.replace(',', '.')}"
         raise UserError(f"{row.where} has {text} in {column!r}, which is {readings}. Write it as one of those.")
-    unlabelled = value == -1 and row.column(column) in row.class_names
-    if unlabelled or not abs(number := math.nan if (found := as_number(text)) is None else found) < _LARGEST:
-        fix = "For several targets, name a list of columns" if isinstance(value, list) else "Correct the row, or check"
-        raise UserError(
-            f"{row.where} has {text[:40]!r} in {column!r}, not a plain number below {_LARGEST:g}. "
-            f"{fix}{' in' * isinstance(value, list)} data.label_column."
-        )
+    number = None if value == -1 and row.column(column) in row.class_names else as_number(text)  # -1: no label
+    if number is None or abs(number) >= _LARGEST:
+        fix = "Write a plain number such as -1234.5, or remove the row."
+        if isinstance(value, list):
+            fix = "For several targets, give data.label_column a list of columns."
+        raise UserError(f"{row.where} has {text[:40]!r} in {column!r}. {fix}")
     return number

@@ -1,0 +1,110 @@
+"""Class weights, tags, scores and sets of labels against `transformers`, on real ranks and through its pipelines."""
+
+from functools import cache, partial
+
+import pytest
+import torch
+import transformers
+from helpers.gather import joined
+from helpers.labelled import CASES, case, expected, rows_of
+from helpers.oracle import assert_rounding
+from helpers.portable_rules import Recording
+from helpers.processes import command, on_ranks, summary
+from torchmetrics import functional as scores
+
+from loomtrain import load_config
+from loomtrain.engine.build import build
+from loomtrain.engine.inputs import gather_inputs
+from loomtrain.preflight.verify import gradient_chunks
+
+PAIRS = [(base, task) for base in ("bert_masked", "llama") for task in CASES]
+
+
+def first_steps(configs, run, stop):
+    found = []
+    for path, *overrides in configs:
+        config = load_config(path, [*overrides, "trainer.gradient_clip_val=null"])
+        each = build(config, gather_inputs(config), run.mesh)
+        each.buckets.load_params(each.read_initial_weights)
+        batch = each.training_batch(0)
+        loss = each.train_step.forward_backward(batch, 0).loss
+        gradients = joined(each, gradient_chunks(each))
+        sums = each.task.unflatten(each.train_step.evaluate(each.validation_batch(0))[0])
+        names = each.task.architecture.hugging_face_names
+        found.append((loss, {names(name)[0]: x for name, x in gradients.items()}, each.task.compute_metrics(sums)))
+        if each.shape.static:
+            outputs = torch.randn(len(batch[0].labels), len(each.task.architecture.labels))
+            with Recording():  # which refuses an operator that waits for the device
+                each.task.loss(outputs, batch[0])
+    return found
+
+
+def expected_metrics(task, logits, labels):
+    if task == "regression":
+        functions = {"mae": scores.mean_absolute_error, "pearson": scores.pearson_corrcoef, "r2": scores.r2_score}
+        return {name: function(logits, labels).mean().item() for name, function in functions.items()}
+    if task == "token_classification":
+        return {"accuracy": (logits.argmax(2) == labels).sum().item() / (labels != -100).sum().item()}
+    if task == "classification":
+        f1, right = partial(scores.f1_score, logits, labels, "multiclass", num_classes=3), logits.argmax(1) == labels
+        averages = {"f1": "weighted", "macro_f1": "macro"}
+    else:
+        f1 = partial(scores.f1_score, logits.sigmoid(), labels.long(), "multilabel", num_labels=3)
+        averages, right = {"f1": "weighted", "macro_f1": "macro", "micro_f1": "micro"}, ((logits > 0) == labels).all(1)
+    return {"accuracy": right.float().mean().item()} | {key: f1(average=each).item() for key, each in averages.items()}
+
+
+@cache
+def oracle(zoo, base, task):
+    return expected(task, zoo.root / f"{base}.{task}")
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "parallel=tp2_pp2",
+        "parallel=dp2 trainer.portable=true",
+        pytest.param("parallel=single", marks=pytest.mark.slow),
+        pytest.param("parallel=dp2_tp2_pp2 trainer.portable=true", marks=pytest.mark.slow),
+        pytest.param("parallel=cp2", marks=pytest.mark.slow),
+        pytest.param("parallel=zero3 trainer.devices=3 data.micro_batch_size=3", marks=pytest.mark.slow),
+    ],
+)
+def test_the_loss_every_gradient_and_the_metrics_are_those_of_transformers(zoo, layout):
+    configs = [(*case(zoo, base, task), *layout.split()) for base, task in PAIRS]
+    for (base, task), found in zip(PAIRS, on_ranks(configs[0], partial(first_steps, configs)), strict=True):
+        (loss, gradients, metrics), (their_loss, theirs, logits, labels) = found, oracle(zoo, base, task)
+        assert_rounding(loss, their_loss, f"{base} {task}")
+        assert_rounding(gradients, {name: x for name, x in theirs.items() if "key.bias" not in name}, f"{base} {task}")
+        for name, value in expected_metrics(task, logits, labels).items():
+            assert metrics[name] == pytest.approx(value, rel=1e-3, abs=1e-4), (base, task, name)
+
+
+@pytest.mark.parametrize(
+    ("base", "task"),
+    [
+        pytest.param(base, task, marks=[] if ("token" in task) == (base == "llama") else pytest.mark.slow)
+        for base, task in PAIRS
+        if task != "classification"
+    ],
+)
+def test_a_new_head_is_exported_and_gives_the_runs_loss_through_a_pipeline(zoo, base, task):
+    words = *case(zoo, base, task), f"model.pretrained={zoo.folder(base)}", "trainer.max_steps=2"
+    output = command("train", *words, "exp_manager.explicit_log_dir=run")
+    rows, losses = rows_of(task), []
+    kind, options = ("token", {"ignore_labels": []}) if "token" in task else ("text", {"top_k": None})
+    assert f"pipeline('{kind}-classification'" in output
+    answers = transformers.pipeline(f"{kind}-classification", "run/model")(
+        [row["text"] for row in rows], batch_size=4, **options
+    )
+    for row, answer in zip(rows, answers, strict=True):
+        if task == "token_classification":
+            guesses = [each["entity"] for each in answer if f" {row['text']}"[each["start"]] == " "]
+            losses += [guess == tag for guess, tag in zip(guesses, row["ner_tags"], strict=True)]
+        elif task == "regression":
+            losses += [(each["score"] - row[each["label"]]) ** 2 for each in answer]
+        else:
+            chances = [each["score"] if each["label"] in row["labels"] else 1 - each["score"] for each in answer]
+            losses += (-torch.tensor(chances).log()).tolist()
+    ours = summary("run")["val_accuracy" if "token" in task else "val_loss"]
+    assert sum(losses) / len(losses) == pytest.approx(ours, rel=1e-5)
