@@ -126,6 +126,8 @@ def _needs_no_vocabulary(settings: Path) -> bool:
 
 def load_bpe(vocabulary: Path, merges: Path) -> Tokenizer:
     """GPT-2's two files."""
+    if missing := [path for path in (vocabulary, merges) if not path.is_file()]:
+        raise UserError(f"{missing[0]} does not exist. Set data.tokenizer.vocab_file and data.tokenizer.merge_file.")
 
     def load() -> Any:
         from transformers import GPT2Tokenizer

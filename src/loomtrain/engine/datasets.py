@@ -10,7 +10,6 @@ from loomtrain.config.derive import (
     train_sources_of,
     validation_sources_of,
 )
-from loomtrain.config.registry import task_arguments, task_class
 from loomtrain.data.mixture import Concatenation, Mixture, Weighted, shares_table
 from loomtrain.data.sampler import Sampler, Shuffle
 from loomtrain.data.sources.csv import Dialect
@@ -28,6 +27,7 @@ from loomtrain.data.tokenizer import (
 )
 from loomtrain.errors import UserError
 from loomtrain.tasks.base import Task
+from loomtrain.tasks.custom import create_task
 from loomtrain.utils.files import digest
 from loomtrain.utils.rng import derive_seed
 
@@ -36,7 +36,7 @@ def new_task(config: Config) -> Task:
     """With its tokenizer, which may decide the vocabulary's size. It has read no data yet."""
     tokenizer = tokenizer_of(config)
     architecture = architecture_of(config, tokenizer.metadata["size"] if tokenizer else None)
-    task = task_class(config)(config, architecture, tokenizer, **task_arguments(config))
+    task = create_task(config, architecture, tokenizer)
     if tokenizer and not (tokenizer_source_of(config) or config.data.tokenizer.vocab_file):
         task.used_keys.add("data.tokenizer.vocab_size")
     return task
@@ -96,10 +96,6 @@ def sources_of(config: Config, split: str) -> list[Source]:
         Source(location, split, data.dev_choose_samples, dialect, held_out, number)
         for number, location in enumerate(locations)
     ]
-
-
-def source_of(config: Config, split: str) -> Source:
-    return sources_of(config, split)[0]
 
 
 def tokenizer_of(config: Config) -> Tokenizer | None:

@@ -19,6 +19,7 @@ from loomtrain.config.derive import is_hugging_face
 from loomtrain.config.validate import unused_data_keys
 from loomtrain.data import Rows
 from loomtrain.engine.datasets import new_task, read_data
+from loomtrain.engine.task_check import check_task
 from loomtrain.errors import short_list
 from loomtrain.families.family import Head
 from loomtrain.models.lora import Lora, their_module
@@ -55,6 +56,8 @@ def gather_inputs(config: Config) -> Inputs:
         inherited = base_settings(base, architecture)
         task.architecture = with_stops_of(inherited, architecture)
     train, validation, named_validation = read_data(task)
+    if isinstance(config.task, dict) and (rows := train or validation):
+        check_task(task, rows)
     task.notices += unused_data_keys(config, task.used_keys)
 
     source, named, position, pretrained = config.model.pretrained, config.exp_manager.resume_from_checkpoint, None, None

@@ -60,19 +60,23 @@ def _marked(task: Task, sequence: Sequence, full: bool) -> str:
     for start, stop in pairwise([0, *edges, len(tokens)]):
         text = _text(task, tokens, start, stop, full)
         if other[start]:
-            target, names = targets[start], task.architecture.labels
-            text += f"→{_decode(task, [target]).strip() if task.head is Head.LM else names[target]}"
+            text += f"→{_name(task, targets[start])}"
         texts.append(f"⟦{text}⟧" if learned[start] else text)
     return "".join(texts)
 
 
+def _name(task: Task, label: int) -> str:
+    if task.head is Head.LM:
+        return _decode(task, [label]).strip()
+    return str(label) if isinstance(task.config.task, dict) else task.architecture.labels[label]  # may be no class
+
+
 def _answer(task: Task, sequence: Sequence) -> str:
-    names = task.architecture.labels
     if sequence.targets is None:
-        return names[sequence.labels.max()]
+        return _name(task, sequence.labels.max())
     values = np.ravel(sequence.targets)
     if task.config.task == "multi_label":
-        return ", ".join(names[index] for index in np.flatnonzero(values))
+        return ", ".join(_name(task, index) for index in np.flatnonzero(values))
     return ", ".join(f"{value:g}" for value in values)
 
 

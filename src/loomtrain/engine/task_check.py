@@ -14,8 +14,8 @@ from loomtrain.data import IGNORE, Rows, Sequence
 from loomtrain.data.batch import BatchShape, StaticShape, collate
 from loomtrain.errors import UserError
 from loomtrain.families.family import Head
-from loomtrain.models.linear import NO_TP
 from loomtrain.models.lm_head import VocabParallelLinear
+from loomtrain.models.parallelism import NO_TP
 from loomtrain.tasks.base import Loss, Task
 from loomtrain.tasks.custom import users_code
 

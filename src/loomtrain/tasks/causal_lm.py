@@ -13,8 +13,9 @@ class CausalLM(PretrainingTask):
     sparse_labels = False
 
     def read(self, source: Source) -> Rows:
-        self.stop_where_documents_end()
-        return super().read(source)
+        rows = super().read(source)
+        self.stop_where_documents_end()  # now that the vocabulary has grown, if it does
+        return rows
 
     def token_blocks(self, source: Source, tokenizer: Tokenizer) -> TokenBlocks:
         data, before, eos = self.config.data, tokenizer.metadata["before"], tokenizer.metadata["eos"]

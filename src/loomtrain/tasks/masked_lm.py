@@ -26,7 +26,10 @@ class MaskedLM(PretrainingTask):
     def read(self, source: Source) -> Rows:
         mask = self._metadata["mask"]
         if mask is None or mask >= self.architecture.vocab_size:
-            raise UserError("The tokenizer has no mask token that the model knows. Set data.tokenizer.type to its own.")
+            grow = "" if mask is None else f", or add its new tokens with model.vocab_size={self._metadata['size']}"
+            raise UserError(
+                f"The tokenizer has no mask token that the model knows. Set data.tokenizer.type to its own{grow}."
+            )
         self.used_keys.add("data.mask_probability")
         return super().read(source)
 
