@@ -12,7 +12,7 @@ import torch
 
 from loomtrain.config import Config
 from loomtrain.devices.cpu import Cpu
-from loomtrain.kernels import cpu_attention
+from loomtrain.kernels import cpu_attention, native
 from loomtrain.kernels.cpu import cpu_kernels
 from loomtrain.kernels.varlen import VarlenAttention
 
@@ -60,6 +60,6 @@ if __name__ == "__main__":
     Cpu(Config()).setup(0, 1)
     torch.set_num_threads(1)
     print("| shape | type | ours, ms | torch's, ms | ratio | our GFLOP/s | torch.mm's |\n" + "|---" * 7 + "|")
-    for dtype in (torch.float32, torch.bfloat16)[: 1 + (cpu_attention.instruction_set() == "avx512_bf16")]:
+    for dtype in (torch.float32, torch.bfloat16)[: 1 + (native.instruction_set() == "avx512_bf16")]:
         for name in SHAPES:
             print(row(name, dtype), flush=True)

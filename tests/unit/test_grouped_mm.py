@@ -1,10 +1,13 @@
 """The experts' grouped matrix product."""
 
+from functools import partial
+
 import pytest
 import torch
 from helpers.fake_cuda import Watch
+from helpers.native import needs_native
 
-from loomtrain.kernels import Kernels, grouped_mm
+from loomtrain.kernels import Kernels, grouped_mm, matmul
 from loomtrain.utils import torch_private
 
 COUNTS = [5, 0, 1, 17], [0, 0, 0, 0], [0, 30, 0, 0], [3, 4, 5, 0]  # of 30 rows
@@ -51,6 +54,14 @@ def test_one_graph_serves_any_rows_and_counts(dtype, frozen):
     assert torch_private.graphs_traced() == before + 1
 
 
+@needs_native
+def test_our_matrix_product_serves_the_groups(monkeypatch):
+    monkeypatch.setattr(matmul, "_FEWEST_MULTIPLICATIONS", 0)
+    torch.manual_seed(0)
+    for counts in COUNTS:
+        check(partial(grouped_mm.grouped_mm, own=True), counts, torch.float32)
+
+
 def test_a_transposed_weights_gradient_lies_as_the_weight_does():
     x, weight, counts = torch.randn(30, 16), torch.randn(4, 16, 24).mT.requires_grad_(), torch.tensor(COUNTS[0])
     found, expected = (
@@ -78,8 +89,8 @@ def test_in_bf16_the_host_does_not_wait_for_the_counts():
     x, weight, d_out = (torch.empty(shape, device="meta").bfloat16() for shape in ((30, 16), (4, 24, 16), (30, 24)))
     counts = torch.empty(4, dtype=torch.int64, device="meta")
     with Watch() as watch:
-        assert grouped_mm.product(x, weight, counts).shape == d_out.shape
-        assert grouped_mm.product(d_out, weight.mT, counts).shape == x.shape
-        assert grouped_mm.weight_gradient(d_out, x, counts).shape == weight.shape
+        assert grouped_mm.product(x, weight, counts, False).shape == d_out.shape
+        assert grouped_mm.product(d_out, weight.mT, counts, False).shape == x.shape
+        assert grouped_mm.weight_gradient(d_out, x, counts, False).shape == weight.shape
         assert Kernels().grouped_mm(x.float(), weight.float(), counts).shape == d_out.shape
     assert not watch.events

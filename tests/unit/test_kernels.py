@@ -1,8 +1,6 @@
 """Attention and dropout kernels."""
 
-import os
 import random
-import shutil
 import zlib
 from functools import partial
 from itertools import pairwise
@@ -10,6 +8,7 @@ from itertools import pairwise
 import pytest
 import torch
 from helpers.fake_cuda import Watch
+from helpers.native import instructions, needs_native  # noqa: F401
 from helpers.oracle import assert_rounding
 from torch.utils.checkpoint import checkpoint
 
@@ -26,16 +25,6 @@ from loomtrain.kernels.varlen import VarlenAttention
 from loomtrain.utils import torch_private
 
 CPU = torch.device("cpu")
-BUILDS = cpu_attention.supported() and shutil.which(os.environ.get("CXX", "g++"))
-needs_avx2 = pytest.mark.skipif(not BUILDS, reason="needs AVX2 and a compiler")
-
-
-@pytest.fixture(params=cpu_attention.INSTRUCTION_SETS)
-def instructions(request, monkeypatch):
-    rising = list(cpu_attention.INSTRUCTION_SETS)
-    if not BUILDS or rising.index(request.param) > rising.index(cpu_attention.instruction_set()):
-        pytest.skip(f"needs {request.param} and a compiler")
-    monkeypatch.setattr(cpu_attention, "instruction_set", lambda: request.param)
 
 
 def torchs(lengths, causal):
@@ -71,7 +60,8 @@ def kept_by(attend, tokens, heads, rate, dtype=torch.float32):
 
 @pytest.mark.parametrize("seed", range(40))
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.bfloat16, 2e-2)])
-def test_our_attention_and_its_gradients_equal_the_formula(instructions, dtype, tolerance, seed):
+@pytest.mark.usefixtures("instructions")
+def test_our_attention_and_its_gradients_equal_the_formula(dtype, tolerance, seed):
     chance = random.Random(seed)
     edges = 1, 2, 7, 16, 47, 48, 49, 63, 64, 65, 95, 96, 97, 192, 193  # around those of tiles and blocks
     lengths = [chance.choice([*edges, chance.randint(1, 250)]) for _ in range(chance.randint(1, 3))]
@@ -102,7 +92,8 @@ def test_our_attention_and_its_gradients_equal_the_formula(instructions, dtype, 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("place", range(3))
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_our_attention_hides_no_overflow(instructions, dtype, place, value):
+@pytest.mark.usefixtures("instructions")
+def test_our_attention_hides_no_overflow(dtype, place, value):
     inputs = torch.ones(3, 20, 2, 8, dtype=dtype)
     inputs[place, 11, 1, 3] = value
     assert not own([20], True)(*inputs, 0.0).isfinite().all()
@@ -110,12 +101,13 @@ def test_our_attention_hides_no_overflow(instructions, dtype, place, value):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_our_attention_draws_the_masks_that_the_first_release_drew(instructions, dtype):
+@pytest.mark.usefixtures("instructions")
+def test_our_attention_draws_the_masks_that_the_first_release_drew(dtype):
     torch.manual_seed(0)
     assert zlib.crc32(kept_by(own([101, 30], False), 131, 3, 0.1, dtype).contiguous().numpy()) == 1858258731
 
 
-@needs_avx2
+@needs_native
 def test_a_run_of_the_first_dropout_stream_keeps_torchs_masks_in_bf16():
     def masks(attend):
         torch.manual_seed(0)
@@ -130,7 +122,7 @@ def test_a_run_of_the_first_dropout_stream_keeps_torchs_masks_in_bf16():
     assert kept[0] == padded[0] != ours[0] and kept[1] == ours[1] != padded[1]
 
 
-@pytest.mark.parametrize("attention", [torchs, pytest.param(own, marks=needs_avx2)])
+@pytest.mark.parametrize("attention", [torchs, pytest.param(own, marks=needs_native)])
 @pytest.mark.parametrize("causal", [False, True])
 def test_attention_with_dropout_drops_its_share_and_is_right_on_average(attention, causal):
     torch.manual_seed(0)
@@ -143,7 +135,7 @@ def test_attention_with_dropout_drops_its_share_and_is_right_on_average(attentio
     torch.testing.assert_close(dropped.mean(1), exact[:, 0], atol=0.05, rtol=0)
 
 
-@needs_avx2
+@needs_native
 def test_our_attentions_mask_is_unrelated_between_calls_heads_queries_and_keys():
     torch.manual_seed(0)
     masks = torch.stack([kept_by(own([256], False), 256, 4, 0.5) for _ in range(4)])

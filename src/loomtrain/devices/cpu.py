@@ -41,9 +41,9 @@ class Cpu(Device):
         return host_memory() // local_ranks
 
     def prepare_node(self, layout: Layout, local_ranks: int, is_rank: bool) -> None:
-        from loomtrain.kernels import cpu_attention
+        from loomtrain.kernels import native
 
-        self.own_attention = self.own_attention and cpu_attention.build()
+        self.own_attention = self.own_attention and native.build()
 
     def setup(self, local_rank: int, local_ranks: int) -> None:
         from loomtrain.kernels.cpu import cpu_kernels

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from loomtrain.data.batch import StaticShape
 from loomtrain.kernels import grouped_mm as grouped
+from loomtrain.kernels.matmul import torch_mm
 from loomtrain.kernels.sdpa import sdpa_attention
 
 Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]  # query, key, value as (tokens, heads, size); dropout
@@ -33,6 +34,8 @@ class Kernels:
     attention: Attention = sdpa_attention
     dropout: Callable[[Tensor, float], Tensor] = torch.nn.functional.dropout
     checkpoint: Callable[..., Any] = partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
+    linear: Callable[[Tensor, Tensor], Tensor] = torch.nn.functional.linear
+    mm: Callable[..., Tensor] = torch_mm  # into a given tensor, without gradients
     grouped_mm: Callable[[Tensor, Tensor, Tensor], Tensor] = grouped.grouped_mm  # rows, weights, each group's count
     logits_per_chunk: int = 1 << 27  # how many the LM head computes at a time
     sparse_embedding_grad: bool = False

@@ -6,7 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from loomtrain.kernels import Kernels, cpu_attention, cpu_dropout
+from loomtrain.kernels import Kernels, cpu_attention, cpu_dropout, matmul, native
+from loomtrain.kernels.grouped_mm import grouped_mm
 from loomtrain.kernels.sdpa import repeat_kv, sdpa, sdpa_attention
 from loomtrain.kernels.varlen import VarlenAttention
 
@@ -15,8 +16,12 @@ def cpu_kernels(portable: bool, own_attention: bool) -> Kernels:
     padded = partial(sdpa_attention, kernel=_attention)
     # With fewer than about 500 rows in a chunk of logits, the products are a seventh slower.
     kernels = Kernels(padded, logits_per_chunk=1 << 25, recompute_elementwise=True)
-    if own_attention and cpu_attention.supported():
+    if own_attention and native.supported():
         kernels = replace(kernels, attention=VarlenAttention(cpu_attention.attention, cpu_attention.suits, padded))
+        if matmul.ours_is_faster():
+            kernels = replace(
+                kernels, linear=matmul.own_linear, mm=matmul.own_mm, grouped_mm=partial(grouped_mm, own=True)
+            )
     return kernels if portable else replace(kernels, dropout=cpu_dropout.dropout, sparse_embedding_grad=True)
 
 

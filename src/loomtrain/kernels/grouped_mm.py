@@ -10,14 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from loomtrain.kernels.matmul import own_mm, torch_mm
 from loomtrain.utils import torch_private
 
 
-def _empty_result(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+def _empty_result(x: Tensor, weight: Tensor, *_: Any) -> Tensor:
     return x.new_empty(x.shape[0], weight.shape[1])
 
 
-def _empty_gradient(d_out: Tensor, x: Tensor, counts: Tensor) -> Tensor:
+def _empty_gradient(d_out: Tensor, x: Tensor, counts: Tensor, *_: Any) -> Tensor:
     return x.new_empty(counts.shape[0], d_out.shape[1], x.shape[1])
 
 
@@ -31,43 +32,43 @@ def _in_one_launch(*matrices: Tensor) -> bool:
     return aligned and not matrices[0].is_cpu and matrices[0].dtype == torch.bfloat16
 
 
-def product(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
-    """Of `x` (rows, in) and `weight` (groups, out, in). Rows after the last group give zeros."""
+def product(x: Tensor, weight: Tensor, counts: Tensor, own: bool) -> Tensor:
     x = x.contiguous()
     if _in_one_launch(x, weight, weight.mT):
         ends = counts.cumsum(0, dtype=torch.int32)
         beyond = torch.arange(len(x), device=x.device) >= ends[-1]
         return torch_private.grouped_mm(x, weight.mT, ends).masked_fill_(beyond[:, None], 0)
-    out = _empty_result(x, weight, counts)
+    out = _empty_result(x, weight)
     for rows, matrix in zip(_groups(counts), weight, strict=True):
-        torch.mm(x[rows], matrix.T, out=out[rows])
+        (own_mm if own else torch_mm)(x[rows], matrix.T, out[rows])
     out[int(counts.sum()) :] = 0
     return out
 
 
-def weight_gradient(d_out: Tensor, x: Tensor, counts: Tensor) -> Tensor:
+def weight_gradient(d_out: Tensor, x: Tensor, counts: Tensor, own: bool) -> Tensor:
     d_out, x = d_out.contiguous(), x.contiguous()
     if _in_one_launch(d_out, x):
         gradient = torch_private.grouped_mm(d_out.T, x, counts.cumsum(0, dtype=torch.int32))
         return gradient.masked_fill_(counts[:, None, None] == 0, 0)  # a B200 leaves an empty group's unset
     gradient = _empty_gradient(d_out, x, counts)
     for rows, matrix in zip(_groups(counts), gradient, strict=True):
-        torch.mm(d_out[rows].T, x[rows], out=matrix)
+        (own_mm if own else torch_mm)(d_out[rows].T, x[rows], matrix)
     return gradient
 
 
-def _setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-    x, weight, counts = inputs
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weight, counts, ctx.own = inputs
     ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight, counts)
 
 
 def _backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
     x, weight, counts = ctx.saved_tensors
-    d_x = _product(d_out, weight.mT, counts) if ctx.needs_input_grad[0] else None
+    d_x = _product(d_out, weight.mT, counts, ctx.own) if ctx.needs_input_grad[0] else None
     if x is None:
-        return d_x, None, None
-    turned = weight.stride(2) != 1  # its gradient then lies the same way round, or it would be copied
-    return d_x, _weight_gradient(x, d_out, counts).mT if turned else _weight_gradient(d_out, x, counts), None
+        return d_x, None, None, None
+    if weight.stride(2) != 1:  # the gradient lies the same way round as the weight, or it would be copied
+        return d_x, _weight_gradient(x, d_out, counts, ctx.own).mT, None, None
+    return d_x, _weight_gradient(d_out, x, counts, ctx.own), None, None
 
 
 _product = torch.library.custom_op("loomtrain::grouped_mm", product, mutates_args=())
@@ -77,5 +78,6 @@ _weight_gradient.register_fake(_empty_gradient)
 _product.register_autograd(_backward, setup_context=_setup_context)
 
 
-def grouped_mm(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
-    return _product(x, weight, counts)
+def grouped_mm(x: Tensor, weight: Tensor, counts: Tensor, own: bool = False) -> Tensor:
+    """Of `x` (rows, in) and `weight` (groups, out, in). Rows after the last group give zeros. `own`: see matmul.py."""
+    return _product(x, weight, counts, own)

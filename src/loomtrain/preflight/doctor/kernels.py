@@ -15,7 +15,7 @@ from loomtrain.data import IGNORE
 from loomtrain.data.batch import StaticShape
 from loomtrain.devices.base import Device
 from loomtrain.devices.cpu import Cpu
-from loomtrain.kernels import cpu_attention
+from loomtrain.kernels import cpu_attention, native
 from loomtrain.models.lm_head import VocabParallelLinear
 from loomtrain.models.parallelism import NO_TP
 from loomtrain.preflight.doctor.bench import Bench, tiny_run
@@ -24,23 +24,23 @@ from loomtrain.preflight.doctor.check import NAMES, TOLERANCES, Check, Finding, 
 _RATE = 0.25  # of dropout
 _HEADS = 4
 _WINDOW = 21
+_TORCHS = "compile.cpu_attention=false"
 
 
 def checks(bench: Bench) -> Iterator[Check]:
     config, device = bench.config, bench.device
     elsewhere = None if bench.on_cpu else "trainer.accelerator=cpu"
-    own = bench.on_cpu and config.compile.cpu_attention and not device.portable and cpu_attention.supported()
+    own = bench.on_cpu and config.compile.cpu_attention and not device.portable and native.supported()
     for dtype in bench.dtypes:
         name, exact = NAMES[dtype], dtype == torch.float32
         avoid = elsewhere if exact else "precision=fp32"
-        other_kernel = (
-            "compile.cpu_attention=false" if own and cpu_attention.suits(torch.empty(0, dtype=dtype)) else None
-        )
+        other_kernel = _TORCHS if own and cpu_attention.suits(torch.empty(0, dtype=dtype)) else None
         attention = partial(_attention, device, dtype, wants_own=bool(other_kernel))
         yield Check(f"attention, {name}", partial(attention, 0.0), other_kernel or avoid)
         if config.model.dropout != 0:
             yield Check(f"attention with dropout, {name}", partial(attention, _RATE), other_kernel or "model.dropout=0")
             yield Check(f"dropout, {name}", partial(_dropout, device, dtype), "model.dropout=0")
+        yield Check(f"matrix products, {name}", partial(_products, device, dtype), _TORCHS if own and exact else avoid)
         yield Check(f"LM head, {name}", partial(_lm_head, device, dtype), avoid)
     unfused = "trainer.portable=true" if bench.on_cpu and not device.portable else elsewhere
     avoid = "model.optim.name=adamw" if config.model.optim.name == "fused_adam" else unfused
@@ -136,6 +136,22 @@ def _dropout(device: Device, dtype: torch.dtype) -> Iterator[Finding]:
         yield _share_dropped(what, kept[-1])
     if torch.equal(*kept):
         yield failure("two calls dropped the same elements")
+
+
+def _products(device: Device, dtype: torch.dtype) -> Iterator[Finding]:
+    counts, x, weights = [290, 0, 7], torch.randn(301, 264), torch.randn(3, 520, 264)
+
+    def grouped(x: Tensor, weight: Tensor) -> Tensor:
+        return device.kernels.grouped_mm(x, weight, torch.tensor(counts, device=x.device))
+
+    def in_turn(_: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        *groups, rest = x.split([*counts, len(x) - sum(counts)])
+        return torch.cat([*map(functional.linear, groups, weight), rest.new_zeros(len(rest), weight.shape[1])])
+
+    linear = device.kernels.linear
+    yield from _against("a linear layer", linear, lambda _, x, w: x @ w.T, device, dtype, input=x, weight=weights[0])
+    if not device.portable:
+        yield from _against("the experts' product", grouped, in_turn, device, dtype, input=x, weight=weights)
 
 
 def _lm_head(device: Device, dtype: torch.dtype) -> Iterator[Finding]:

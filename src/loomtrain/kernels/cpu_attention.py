@@ -1,27 +1,20 @@
-"""Our own attention kernel for x86: attention.cpp, built with g++ and wrapped as torch operators.
+"""Our own attention kernel for x86: native/attention.cpp, wrapped as torch operators.
 
 Torch's kernel holds every score under dropout, pads ragged sequences, and computes much of what a causal mask hides.
 """
 
 import ctypes
-import os
-import platform
-import subprocess
-import sys
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from loomtrain.kernels import native
 from loomtrain.kernels.cpu_dropout import new_seed
-from loomtrain.utils import console, torch_private
-from loomtrain.utils.files import cached
+from loomtrain.utils import torch_private
 
-_FLAGS = ["-std=c++17", "-O2", "-ffp-contract=fast", "-mfma", "-fopenmp", "-shared", "-fPIC"]
-_AVX512 = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
-INSTRUCTION_SETS = {"avx2": ["-mavx2"], "avx512": _AVX512, "avx512_bf16": [*_AVX512, "-mavx512bf16"]}  # in rising order
+supported = native.supported
+
 _DTYPES = torch.float32, torch.bfloat16
 _TENSORS = "query", "key", "value", "out", "d_out", "d_query", "d_key", "d_value", "log_sums", "edges"
 _COUNTS = "sequences", "heads", "shared_heads", "size", "bf16", "behind", "ahead", "seed", "threads"
@@ -33,42 +26,6 @@ class _Job(ctypes.Structure):
         *((name, ctypes.c_long) for name in _COUNTS),
         ("rate", ctypes.c_double),
     )
-
-
-def supported() -> bool:
-    return sys.platform == "linux" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-
-
-def instruction_set() -> str:
-    if torch.backends.cpu.get_cpu_capability() != "AVX512":
-        return "avx2"
-    return "avx512_bf16" if torch_private.cpu_has_avx512_bf16() else "avx512"
-
-
-def build() -> bool:
-    """Whether the kernel can be used. If building it fails, the user is told."""
-    try:
-        return supported() and bool(library(instruction_set()))
-    except (OSError, subprocess.CalledProcessError) as error:
-        reason = str(getattr(error, "stderr", error)).strip().partition("\n")[0]
-        console.say(
-            f"The attention kernel was not built, so torch's slower one is used: {reason}\n"
-            "Install g++, or set compile.cpu_attention=false."
-        )
-        return False
-
-
-@cache
-def library(instructions: str) -> ctypes.CDLL:
-    """Raises OSError or CalledProcessError where it cannot be built."""
-    source, flags = Path(__file__).with_name("attention.cpp"), _FLAGS + INSTRUCTION_SETS[instructions]
-
-    def make(folder: Path) -> None:
-        command = [os.environ.get("CXX", "g++"), *flags, str(source), "-o", str(folder / "attention.so")]
-        subprocess.run(command, check=True, capture_output=True, text=True)
-
-    texts = [path.read_text() for path in (source, source.with_name("tiles.h"))]
-    return ctypes.CDLL(str(cached("kernels", [texts, flags, platform.libc_ver()], make) / "attention.so"))
 
 
 def _run(function: str, behind: int, ahead: int, rate: float, seed: Tensor, **tensors: Tensor) -> None:
@@ -91,7 +48,7 @@ def _run(function: str, behind: int, ahead: int, rate: float, seed: Tensor, **te
         threads=torch.get_num_threads(),
         rate=rate,
     )
-    getattr(library(instruction_set()), function)(ctypes.byref(job))
+    native.call(function, job)
 
 
 def _results(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,60 @@
+"""Our fp32 matrix product."""
+
+import random
+
+import pytest
+import torch
+from helpers.native import instructions, needs_native  # noqa: F401
+
+from loomtrain.kernels import matmul
+from loomtrain.utils import torch_private
+
+
+def within_nans(rows, columns, turned):
+    """A matrix, and the larger one that it lies in."""
+    whole = torch.full((columns + 2, rows + 3) if turned else (rows + 2, columns + 3), torch.nan)
+    inner = whole[1:-1, 1:-2].normal_()
+    return inner.T if turned else inner, whole
+
+
+@pytest.mark.usefixtures("instructions")
+def test_any_shape_and_layout_gives_the_product_with_any_number_of_threads():
+    chance, sizes = random.Random(0), (0, 1, 3, 4, 16, 17, 48, 64, 65, 96, 99, 256, 257, 530)
+    torch.manual_seed(0)
+    for _ in range(80):
+        (rows, depth, columns), add = chance.choices(sizes, k=3), chance.random() < 0.5
+        a, b = (within_nans(*shape, chance.random() < 0.5)[0] for shape in ((rows, depth), (depth, columns)))
+        out, whole = within_nans(rows, columns, False)
+        again, expected = out.clone(), a.double() @ b.double() + out * add
+        matmul.multiply(a, b, out, add)
+        torch.testing.assert_close(out.double(), expected, atol=2e-4, rtol=0)
+        assert whole.isfinite().sum() == out.numel()
+        torch.set_num_threads(chance.choice([2, 3, 7]))
+        try:
+            matmul.multiply(a, b, again, add)
+        finally:
+            torch.set_num_threads(1)
+        assert torch.equal(again, out)
+
+
+@needs_native
+@pytest.mark.parametrize("frozen", [False, True])
+def test_our_linear_layer_has_torchs_gradients_eager_and_compiled(frozen):
+    torch.manual_seed(0)
+    weight = torch.randn(400, 170, requires_grad=not frozen)
+    compiled = torch.compile(matmul.own_linear, backend="aot_eager", fullgraph=True)
+    for rows in (37, 530):
+        x = torch.randn(rows, 170, requires_grad=True)
+        torch_private.mark_length_dynamic(x, 64)
+        outs = [each(x, weight) for each in (torch.nn.functional.linear, matmul.own_linear, compiled)]
+        assert "loomtrain" in outs[1].grad_fn.name()
+        for slopes in torch.randn(rows, 400), torch.ones(()).expand(rows, 400):
+            trained = (x, weight)[: 2 - frozen]
+            expected, *found = ([out, *torch.autograd.grad(out, trained, slopes, retain_graph=True)] for out in outs)
+            torch.testing.assert_close(found, [expected] * 2, atol=3e-4, rtol=1e-5)
+
+
+def test_our_product_can_be_planned_on_fake_tensors():
+    with torch_private.fake_tensors():
+        x, weight = torch.empty(900, 256), torch.empty(512, 256)
+        assert matmul.own_mm(x, weight.T, matmul.own_linear(x, weight), add=True).shape == (900, 512)
