@@ -3,7 +3,7 @@
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
-from loomtrain.api import train
+from loomtrain.api import evaluate, export, plan, predict, train
 from loomtrain.config import Config, load_config
 from loomtrain.errors import RunError, UserError
 from loomtrain.families import FAMILIES
@@ -38,7 +38,11 @@ __all__ = [
     "RunError",
     "Sequence",
     "UserError",
+    "evaluate",
+    "export",
     "load_config",
+    "plan",
+    "predict",
     "train",
 ]
 

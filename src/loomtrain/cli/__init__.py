@@ -11,13 +11,13 @@ from functools import partial
 from importlib.metadata import version
 from io import TextIOWrapper
 
-from loomtrain.cli import compile, doctor, evaluate, export, plan, prepare, preview, train, verify
+from loomtrain.cli import compile, doctor, evaluate, export, plan, predict, prepare, train, verify
 from loomtrain.cli.arguments import examples
 from loomtrain.errors import FAILED, INTERRUPTED, MISTAKE, Interrupted, RunError, UserError
 from loomtrain.launch.environment import is_first
 from loomtrain.utils import console
 
-_MODULES = train, compile, plan, verify, doctor, evaluate, export, prepare, preview
+_MODULES = train, compile, plan, verify, doctor, evaluate, predict, export, prepare
 COMMANDS = {module.__name__.rpartition(".")[2]: module for module in _MODULES}
 _FIRST_RANKS_HEAD_START = 20  # seconds
 
@@ -25,7 +25,7 @@ _FIRST_RANKS_HEAD_START = 20  # seconds
 def main(words: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if words is None else words)
     parser_class = partial(ArgumentParser, formatter_class=RawDescriptionHelpFormatter)
-    parser = parser_class("loomtrain", description="Train Llama and BERT: one model, any layout.", epilog=examples())
+    parser = parser_class("loomtrain", description="Train transformers: one model, any layout.", epilog=examples())
     parser.add_argument("--version", action="version", version=version("loomtrain"))
     choices = parser.add_subparsers(dest="command", required=True, parser_class=parser_class)  # type: ignore[call-overload]
     for name, command in COMMANDS.items():
@@ -44,5 +44,5 @@ def main(words: Sequence[str] | None = None) -> int:
         print(console.printable(str(error)), file=sys.stderr)
         return MISTAKE if isinstance(error, UserError) else FAILED
     except (Interrupted, KeyboardInterrupt):
-        print("Interrupted before training began.", file=sys.stderr)
+        print("Interrupted." if name == "predict" else "Interrupted before training began.", file=sys.stderr)
         return INTERRUPTED

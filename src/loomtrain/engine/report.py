@@ -181,7 +181,7 @@ def _svg(curves: Iterable[tuple[str, Points]], marks: Iterable[tuple[str, list[i
     for colour, steps in marks:
         for step in steps:
             chart.add_series(leather.Series([(step, low), (step, high)]), Line(colour, 1.5, "4 4"))
-    return f'<svg viewBox="0 0 540 320" role="img">{tostring(chart.to_svg_group(540, 320), "unicode")}</svg>'
+    return f'<svg viewBox="0 20 540 280" role="img">{tostring(chart.to_svg_group(540, 320), "unicode")}</svg>'
 
 
 def _tick(value: float) -> str:

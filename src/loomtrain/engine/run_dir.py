@@ -223,7 +223,7 @@ class RunDirectory:
             config = to_yaml(self.config)
             return run_sections(self.summary() or {}, list(self.records()), self.restarts(), tables(), config)
 
-        write_report(self.path, f"{self.config.name}: {self.path.name}", sections)
+        write_report(self.path, "/".join(self.path.parts[-2:]), sections)
 
     def record_failure(self, error: Exception, ranks_are_gone: bool, is_first: bool = True) -> None:
         """For a run that began, and whose ranks could not write its summary.

@@ -1,0 +1,86 @@
+"""One rank's share of the rows. Each rank holds the whole model."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+
+from loomtrain.data import Row
+from loomtrain.data.tokenizer import load_tokenizer, with_chat_template
+from loomtrain.devices.base import Device
+from loomtrain.errors import UserError, short_list
+from loomtrain.inference.base import Answer, Predictor
+from loomtrain.inference.generation import Generation
+from loomtrain.inference.heads import Classes, ClassSets, Masks, Scores, Tags
+from loomtrain.inference.request import Request
+from loomtrain.utils.hub import model_file, read_json
+from loomtrain.utils.rng import derive_seed
+
+Chunk = tuple[list[tuple[dict[str, Any], Answer]], Counter[str]]  # rows with their answers, and remarks on them
+
+_KINDS = {"SEQUENCE_CLASSIFICATION": Classes, "TOKEN_CLASSIFICATION": Tags, "MASKED_LM": Masks, "CAUSAL_LM": Generation}
+
+
+def predict_share(request: Request, device: Device, rank: int, ranks: int) -> Iterator[Chunk]:
+    """The chunks, and so the batches and the random draws, are the same for any number of ranks."""
+    device.setup(rank, ranks)
+    predictor = _load(request, device)
+
+    def chunks() -> Iterator[tuple[int, list[Row]]]:
+        rows, size = predictor.rows(), predictor.batch_size * predictor.batches_in_chunk
+        return islice(enumerate(iter(lambda: list(islice(rows, size)), [])), rank, None, ranks)
+
+    for _, rows in chunks():  # a bad row should not end hours of work
+        for row in rows:
+            predictor.read(row)
+    for number, rows in chunks():
+        predictor.counts = Counter(f"look wrong: {row.where} {row.warning[:-1]}" for row in rows if row.warning)
+        device.seed(derive_seed(request.config.seed, "predict", number))
+        with torch.no_grad():
+            answers = predictor.predict(rows)
+        yield [(row.values, answer) for row, answer in zip(rows, answers, strict=True)], +predictor.counts
+
+
+def _load(request: Request, device: Device) -> Predictor:
+    source, config = request.model, request.config
+    described = read_json(model_file(source, "config.json"))  # type: ignore[arg-type]
+    kind = _kind(source, described)
+    # In bf16 an answer would depend on the other rows of its batch, and most CPUs gain nothing from it.
+    precision = config.precision.type
+    dtype = (
+        "auto"
+        if precision == "auto" and device.name != "cpu"
+        else "float32"
+        if precision in ("auto", "fp32")
+        else "bfloat16"
+    )
+    try:
+        model, report = getattr(transformers, kind.auto_class).from_pretrained(
+            source, dtype=dtype, output_loading_info=True, trust_remote_code=False
+        )
+    except Exception as error:  # of any library
+        raise UserError(f"transformers cannot load {source}: {error}") from error
+    if missing := report["missing_keys"]:
+        raise UserError(f"{source} has no weights for {short_list(sorted(missing))}. Train it, or copy it again.")
+    tokenizer = load_tokenizer(source)
+    if tokenizer and config.data.chat_template:
+        tokenizer = with_chat_template(tokenizer, config.data.chat_template)
+    return kind(request, model.to(device.torch_device).eval(), tokenizer)
+
+
+def _kind(source: str, described: dict[str, Any]) -> Any:
+    names = described.get("architectures") or []
+    for head, kind in _KINDS.items():
+        if any(name in getattr(modeling_auto, f"MODEL_FOR_{head}_MAPPING_NAMES").values() for name in names):
+            problem, is_one = described.get("problem_type"), len(described.get("id2label", "01")) == 1
+            if kind is Classes and problem == "multi_label_classification":
+                return ClassSets
+            return Scores if kind is Classes and (problem == "regression" or is_one) else kind
+    raise UserError(
+        f"{source} is a {short_list(names) or 'model without a head'}. Name one that classifies texts or tokens, fills "
+        "masks, or continues text."
+    )
