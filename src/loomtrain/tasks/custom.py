@@ -25,7 +25,6 @@ from loomtrain.families.family import Head
 from loomtrain.tasks.base import Loss, Task
 from loomtrain.tasks.padding import for_pipelines
 from loomtrain.tasks.text_base import answered
-from loomtrain.utils.files import file_digest
 
 _ROWS_IN_KEY = 64  # their examples are part of the cache's key, which so follows code that the task imports
 _OURS = str(Path(__file__).parents[1] / "_")[:-1], inspect.getfile(contextmanager)
@@ -79,18 +78,16 @@ class CustomTask(Task):
             metadata[TRUNCATED] = self._truncated
 
         kinds = type(self).__mro__[: type(self).__mro__.index(CustomTask) + 1]
-        code = [file_digest(Path(inspect.getfile(kind))) for kind in kinds if kind.__module__ != "abc"]
+        files = [Path(inspect.getfile(kind)) for kind in kinds if kind.__module__ != "abc"]
+        code = b"".join(file.read_bytes() for file in files).decode("latin-1")
+        # The settings that the code names count as read.
+        data = {key: value for key, value in to_plain(self.config.data).items() if f"data.{key}" in code}
+        self.used_keys |= {f"data.{key}" for key in data}
         first = [[each.tolist() for each in self._columns(row).values()] for row in islice(source.rows(), _ROWS_IN_KEY)]
-        settings = to_plain(self.config.task), self.cache_key(), self.architecture.pad_id
+        settings = to_plain(self.config.task), data, self.cache_key(), self.architecture.pad_id
         cache = self.checked(encoded(source, [code, settings, first], encode), source)
         if not len(cache):
             raise UserError(f"{type(self).__name__}.example gave None for every row of {source.location}.")
-        self.used_keys |= {
-            "data.text_column",
-            "data.text_pair_column",
-            "data.label_column",
-            "data.split_special_tokens",
-        }
         return cache
 
     def _columns(self, row: Row) -> Columns:

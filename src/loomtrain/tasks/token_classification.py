@@ -68,7 +68,8 @@ class TokenClassification(ClassTask):
         if not len(cache) or _ROWS_TO_JUDGE <= len(cache) == sum(cache.metadata["counts"]):
             raise UserError(
                 f"No row of {source.location} has several tagged words. Give each row a sentence. A file with a word "
-                "on each line, and an empty line after each sentence, is read as such if you rename it to .conll."
+                "on each line, and an empty line after each sentence, is read as such if you rename it to .conll and "
+                "leave data.column_names and data.delimiter unset."
             )
         read = TOKEN_COLUMNS if has_tokens else [_word_column(first, data)]
         self.name_unread_columns(source, labels.column, *read)
