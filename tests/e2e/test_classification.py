@@ -89,6 +89,7 @@ def own_model(zoo, name, pad_id, **special):
         ("llama", 3, {"pad_token": "[SEP]"}, False),
         ("llama_classes", 3, {"pad_token": "[SEP]"}, False),
         ("llama", None, {}, True),
+        ("gpt2+lm", None, {}, False),  # whose positions are learned, so that padding on the left would change them
         ("llama_classes", 40, {"pad_token": "[PAD]"}, False),
         (
             "bert_classes",

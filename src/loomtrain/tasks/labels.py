@@ -20,7 +20,7 @@ from loomtrain.errors import UserError, short_list
 Classes = tuple[str, ...]
 MOST_CLASSES = 2000
 _WHOLE_NUMBER = re.compile(r"(-?\d+)\.0+")  # as a column of numbers with a gap in it is saved
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)(e[-+]?\d+)?", re.I)
+_NUMBER = re.compile(r"[-+]?(\d++[.,]?\d*+|\.\d+)(e[-+]?\d+)?", re.I)
 _ITEM = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d[\d.]*+|[Tt]rue|[Ff]alse""")
 _LIST = re.compile(rf"[\[({{]\s*+(?:(?:{_ITEM.pattern})[\s,]*+)*+[\])}}]")
 _MISSING = ("na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?", "-")
