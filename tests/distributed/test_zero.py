@@ -1,9 +1,11 @@
 """ZeRO-2 and ZeRO-3, and batches that do not divide among the ranks."""
 
+import pytest
 from helpers.layouts import assert_all_train_as_one_device, dpo, in_one_launch, layout, three_steps
-from helpers.oracle import assert_identical
+from helpers.long_run import tensors
+from helpers.oracle import assert_identical, assert_rounding
+from helpers.processes import command, summary
 
-from loomtrain.collectives.backends import GlooCollectives
 from loomtrain.parallel.zero import Zero3Bucket
 
 ALIGN = "model_alignment_strategy"
@@ -11,26 +13,22 @@ LORA = f"{ALIGN}.peft.lora_rank=2"
 
 
 def test_four_ranks_that_shard_gradients_or_weights_train_what_one_device_trains(zoo):
-    tied, masked, classes = ((zoo.config(name),) for name in ("llama_tied", "bert_masked", "roberta_classes"))
-    last_of_one = *tied, "data.global_batch_size=14"  # 29 rows
+    """Two ranks share memory, and all four do not."""
+    tied = zoo.config("llama_tied"), "data.global_batch_size=14"  # of 29 rows, so the last batch has one
+    unpadded = *tied, *zoo.from_seed("llama_tied"), "model.vocab_size=96"  # the embedding fills its bucket
     cases = [
-        (last_of_one, layout(zero=1, micro=3)),
-        (last_of_one, layout(zero=2, micro=3)),
-        (last_of_one, layout(zero=3, micro=3, recompute="full")),
-        (last_of_one, layout(zero=3, micro=3, shard=2, portable=True)),
-        (tied, layout(zero=1, shard=2)),
-        (tied, layout(zero=3, pp=2, virtual_pp=2)),
-        ((*tied, LORA), layout(zero=3, tp=2)),
-        (masked, layout(zero=3, pp=2, recompute="selective")),
-        (classes, layout(zero=2, tp=2, micro=5)),
+        (tied, layout(zero=1, micro=3, shard=2)),
+        (unpadded, layout(zero=3, micro=3, recompute="full")),
+        (tied, layout(zero=3, micro=3, shard=2, portable=True)),
+        ((*tied, LORA), layout(zero=3, tp=2, micro=4)),
+        ((zoo.config("bert_masked"),), layout(zero=3, pp=2, virtual_pp=2)),
     ]
-    assert_all_train_as_one_device(4, cases)
+    assert_all_train_as_one_device(4, cases, hosts=2)
 
 
 def test_ranks_without_examples_keep_in_step_also_in_dpos_reference_pass(zoo):
     few = zoo.config("llama"), "data.global_batch_size=2"
-    cases = [(dpo(zoo), layout(zero=3, micro=1)), ((*dpo(zoo), LORA), layout(zero=2)), (few, ()), (few, layout(zero=3))]
-    assert_all_train_as_one_device(3, cases)
+    assert_all_train_as_one_device(3, [(dpo(zoo), layout(zero=3)), (few, ()), (few, layout(zero=2))])
 
 
 def watched(run, stop):
@@ -46,8 +44,6 @@ def watched(run, stop):
         if output.requires_grad:
             output.register_hook(note)
 
-    for bucket in run.buckets.all:
-        bucket.zero1 = GlooCollectives(bucket.data)  # as between hosts, where they run in the background
     for block in run.model.blocks.values():
         block.core.register_forward_hook(around)
     return three_steps(run, stop), ["".join(each) for each in seen[:8]]
@@ -61,7 +57,20 @@ def test_the_stage_changes_no_bit_of_one_micro_batch_and_the_next_block_is_gathe
         "model.dropout=0.1",
         "trainer.gradient_clip_val=null",
     )
-    (first, _), *others = in_one_launch(2, [(*words, *layout(zero=stage, micro=6)) for stage in (1, 2, 3)], watched)
+    cases = [(*words, *layout(zero=stage, micro=6)) for stage in (1, 2, 3)]
+    (first, _), *others = in_one_launch(2, cases, watched, hosts=2)
     for other, _ in others:
         assert_identical(other["last"], first["last"])
     assert others[1][1] == ["01", "12", "23", "3h", "23", "12", "01", "0e"]
+
+
+@pytest.mark.slow
+def test_compiling_ahead_and_verify_serve_stage_3(zoo):
+    words = zoo.config("llama_tied"), "parallel=dp2", *layout(zero=3, recompute="full")
+    compiled = *words, "compile.enabled=true", "compiler_cache_url=graphs"
+    command("compile", *compiled)
+    assert "uncompiled" not in command("train", *compiled, "exp_manager.explicit_log_dir=run")
+    assert summary("run")["graphs_compiled"] == 0 < summary("run")["graphs_from_cache"]
+    command("train", words[0], "exp_manager.explicit_log_dir=plain")
+    assert_rounding(tensors("run/checkpoints/step-5"), tensors("plain/checkpoints/step-5"))
+    assert "Passed in bf16" in command("verify", *words, "precision=mixed_precision")

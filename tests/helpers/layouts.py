@@ -1,6 +1,8 @@
 """Training in a layout, step by step, and comparing that with one device."""
 
+import tempfile
 from functools import cache, partial
+from pathlib import Path
 
 import torch
 
@@ -10,7 +12,8 @@ from helpers.oracle import assert_identical, assert_rounding
 from helpers.processes import on_ranks
 from helpers.zoo import WORDS, write_rows
 from loomtrain import devices, load_config
-from loomtrain.checkpoint.state import weight_chunks
+from loomtrain.checkpoint.state import tensors_to_save, weight_chunks
+from loomtrain.checkpoint.tensors import TensorReader, save_tensors
 from loomtrain.config.derive import layout_of
 from loomtrain.engine.build import build
 from loomtrain.engine.dpo_reference import provide_reference
@@ -19,6 +22,7 @@ from loomtrain.parallel.mesh import Mesh
 from loomtrain.parallel.sharding import shape_of_slices
 from loomtrain.parallel.zero import Zero3Bucket
 from loomtrain.preflight.verify import gradient_chunks
+from loomtrain.utils.storage import Folder
 
 _KEYS = {
     "tp": "distributed_strategy.tensor_model_parallel_size",
@@ -51,7 +55,7 @@ def assert_copies_are_current(run, masters):
     """Every rank's model has exactly the master weights: replicated, tied and key/value copies alike."""
     for bucket in run.buckets.all:
         if sharded := isinstance(bucket, Zero3Bucket):
-            assert not bucket.is_gathered or not bucket.trainable
+            assert not bucket.is_gathered
             bucket.start_gather()
             bucket.finish_gather()
         for shard in bucket.shards:
@@ -97,21 +101,31 @@ def assert_same_training(actual, expected):
 
 
 def three_steps(run, stop):
-    """In the zoo's data the third is an epoch's short last one."""
-    return five_steps(run, stop, 3)
+    """In the zoo's data the third is an epoch's short last one. The weights must also read back from their files."""
+    found, group = five_steps(run, stop, 3), run.mesh.cpu
+    folder = Folder(group.broadcast_object(lambda: str(Path(tempfile.mkdtemp(dir=".")).absolute())))
+    chunks, placements, _ = tensors_to_save(run.buckets, None, ())
+    save_tensors(chunks, folder, group, placements)
+    if group.rank == 0:
+        reader = TensorReader(folder)
+        assert_identical({name: reader.full_tensor(name) for name in reader.index}, found["last"])
+    return found
 
 
-def in_one_launch(ranks, cases, work=three_steps):
-    """What `work` returns for each case's words. A launch costs more than training a tiny model does."""
-    return on_ranks((cases[0][0], f"trainer.devices={ranks}"), partial(_each_case, cases, work))
+def in_one_launch(ranks, cases, work=three_steps, hosts=1):
+    """What `work` returns for each case's words. A launch costs more than training a tiny model does.
+
+    With several `hosts`, the ranks choose their collectives as if they were spread over that many.
+    """
+    return on_ranks((cases[0][0], f"trainer.devices={ranks}"), partial(_each_case, cases, work, hosts))
 
 
-def _each_case(cases, work, first, stop):
+def _each_case(cases, work, hosts, first, stop):
     results, ranks, rank = [], first.mesh.world.size, first.mesh.rank
     for path, *overrides in cases:
         config = load_config(path, [*overrides, f"trainer.devices={ranks}"])
         device = devices.select(config)
-        device.setup(rank, ranks)
+        device.setup(rank % (ranks // hosts), ranks // hosts)
         first.mesh.cpu.broadcast_object(lambda config=config: bool(gather_inputs(config)))  # fills the token cache
         inputs = gather_inputs(config)
         mesh = Mesh(layout_of(config, ranks), rank, device, inputs.task.architecture.kv_heads, 300)
@@ -124,9 +138,9 @@ def on_one_device(*words):
     return three_steps(run_of(*words), None)
 
 
-def assert_all_train_as_one_device(ranks, cases):
+def assert_all_train_as_one_device(ranks, cases, hosts=1):
     """Each case is the words of a job and those of its layout."""
-    found = in_one_launch(ranks, [(*job, *split) for job, split in cases])
+    found = in_one_launch(ranks, [(*job, *split) for job, split in cases], hosts=hosts)
     for (job, split), actual in zip(cases, found, strict=True):
         try:
             assert_same_training(actual, on_one_device(*job))

@@ -17,6 +17,8 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 class Collectives:
     """torch's own, in place. They suit NCCL."""
 
+    overlaps = True  # one that has been started goes on while the rank computes
+
     def __init__(self, group: Group) -> None:
         self.group = group
 

@@ -28,6 +28,8 @@ class SharedMemoryCollectives(Collectives):
     Two sets of slots take turns, so a rank that runs ahead writes none that another still reads.
     """
 
+    overlaps = False  # no core is free for that
+
     def __init__(self, group: Group, timeout: float) -> None:
         super().__init__(group)
         self.rank, self.size, self.timeout = group.rank, group.size, timeout
@@ -76,7 +78,7 @@ class SharedMemoryCollectives(Collectives):
                     rows[other, part] = slots[other, 0]
 
     def start_all_gather(self, parts: Tensor) -> Callable[[], Any]:
-        return partial(self.all_gather, parts)  # no core is free to overlap it
+        return partial(self.all_gather, parts)
 
     def start_reduce_scatter(self, parts: Tensor) -> Callable[[], Any]:
         return partial(self._sum_into, parts[self.rank], parts)

@@ -7,15 +7,16 @@ therefore run the same passes.
 
 from collections.abc import Callable
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from loomtrain.collectives.backends import Collectives
-from loomtrain.models.base import Model
+from loomtrain.models.base import Block, Model
 from loomtrain.parallel.data_parallel import Bucket, Buckets
-from loomtrain.parallel.sharding import Shard
+from loomtrain.parallel.sharding import Shard, shape_of_slices
 
 
 class Zero2Bucket(Bucket):
@@ -71,28 +72,25 @@ class Zero2Bucket(Bucket):
 
 
 class Zero3Bucket(Zero2Bucket):
-    """`weights` has memory only while it is gathered.
+    """`weights` lies in a buffer that other units use too, so it holds this bucket's only while that is gathered.
 
-    Its storage is resized, not replaced, so that the views which autograd has saved come back to life with it.
+    Its place never changes, so the views that autograd has saved are right again after the next gather.
     """
 
     def _allocate_weights(self, dtype: torch.dtype) -> None:
-        self.weights = self.gradients.new_empty(self.size, dtype=dtype)
+        self.dtype, self.is_gathered = dtype, False
         self.master = self.gradients.new_zeros(self.owned.stop, dtype=torch.float32 if self.trainable else dtype)
-        self._gathered = self.views(self.weights)
-        # What a parameter is meanwhile: reading a view without storage would crash the process.
-        self._absent = [view.new_full((), torch.nan).expand_as(view) for view in self._gathered]
+        # What the parameters are meanwhile, lest a reader take another block's weights for theirs.
+        nan = self.master.new_full((), torch.nan, dtype=dtype)
+        self._absent = [nan.expand(shape_of_slices(shard.slices)) for shard in self.shards]
         self.parameters = [nn.Parameter(absent, self.trainable) for absent in self._absent]
         self._wait: Callable[[], Any] | None = None
-        self.weights.untyped_storage().resize_(0)
 
-    @property
-    def is_gathered(self) -> bool:
-        return self.weights.untyped_storage().size() > 0
+    def place(self, weights: Tensor) -> None:
+        self.weights, self._gathered = weights, self.views(weights)
 
     def start_gather(self) -> None:
         if not self.is_gathered:
-            self.weights.untyped_storage().resize_(self.size * self.weights.element_size())
             self.weights[self.partition] = self.master
             self._wait = self.zero1.start_all_gather(self.weights.view(self.data.size, -1))
             self._point_at(self._gathered)
@@ -106,12 +104,12 @@ class Zero3Bucket(Zero2Bucket):
         if self.is_gathered:
             self.finish_gather()
             self._point_at(self._absent)
-            self.weights.untyped_storage().resize_(0)
 
     def all_gather_params(self) -> None:
         self.release()  # they are gathered when a pass needs them
 
     def _point_at(self, tensors: list[Tensor]) -> None:
+        self.is_gathered = tensors is self._gathered
         for parameter, tensor in zip(self.parameters, tensors, strict=True):
             parameter.data = tensor
 
@@ -131,6 +129,14 @@ class ShardedBuckets(Buckets):
             for chain in chains
             for unit in chain
         }
+        dense = next(bucket.zero1 for bucket in self.all if bucket.data is self.mesh.dense.zero)
+        self._overlaps = dense is not None and dense.overlaps  # otherwise working ahead would only cost memory
+        sharing = [[unit for chain in chains for unit in chain]]
+        if self._overlaps:  # neighbours are gathered together
+            blocks = [[block for layer, block in model.blocks.items() if int(layer) % 2 == odd] for odd in (0, 1)]
+            sharing = [*blocks, [unit for unit in sharing[0] if not isinstance(unit, Block)]]
+        for units in sharing:
+            self._share_a_buffer([self._weights[unit] for unit in units])
         self._held: list[Zero3Bucket] = []
         self._reducing: list[Zero2Bucket] = []
         for chain in chains:
@@ -153,7 +159,7 @@ class ShardedBuckets(Buckets):
 
     def _enter(self, unit: nn.Module | None, following: nn.Module | None, *_: Any) -> None:
         """Before a unit's forward or backward pass."""
-        needed = self._weights[unit] + self._weights[following]
+        needed = self._weights[unit] + self._weights[following if self._overlaps else None]
         for bucket in self._held:
             if bucket not in needed:
                 bucket.release()
@@ -165,12 +171,26 @@ class ShardedBuckets(Buckets):
         self._reducing = [each for each in self._reduced if each.has_gradients]
         for reducing in self._reducing:
             reducing.start_reduction()
+            if not self._overlaps:
+                reducing.wait_for_reduction()
         for bucket in self._weights[unit]:
             bucket.finish_gather()
 
     def _before_backward(self, preceding: nn.Module | None, unit: nn.Module, inputs: Any, output: Tensor) -> None:
         if output.requires_grad:
             output.register_hook(partial(self._enter, unit, preceding))
+
+    def _share_a_buffer(self, units: list[list[Zero3Bucket]]) -> None:
+        """It is kept for good: allocating and freeing blocks of this size would fragment a CPU's heap."""
+        starts: dict[Zero3Bucket, int] = {}
+        for buckets in units:
+            tied_first = sorted(buckets, key=lambda bucket: -len(self._users(bucket.shards[0])))
+            starts |= zip(tied_first, accumulate((bucket.size for bucket in tied_first), initial=0), strict=False)
+        if starts:
+            some, size = next(iter(starts)), max(start + bucket.size for bucket, start in starts.items())
+            buffer = some.master.new_zeros(size, dtype=some.dtype)
+            for bucket, start in starts.items():
+                bucket.place(buffer[start : start + bucket.size])
 
     def _users(self, shard: Shard) -> frozenset[nn.Module]:
         """One unit, or for a tied embedding two."""
