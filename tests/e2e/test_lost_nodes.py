@@ -1,6 +1,7 @@
 """Jobs on several nodes, of which one fails, dies or goes silent. The nodes are processes on this machine."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -12,6 +13,8 @@ import psutil
 import pytest
 import torch.distributed as dist
 from helpers.faults import callbacks, fault
+from helpers.nodes import signal_node
+from helpers.paced_run import LONG, PACED, assert_within_rounding, trains_on
 from helpers.processes import ROOT, command, gone, metrics, start, summary
 
 from loomtrain.errors import FAILED, UserError
@@ -37,17 +40,10 @@ def ranks(zoo, count, *overrides):
     return [start(*words, env=RankEnv(rank, count, 0, 1, port=port).variables()) for rank in range(count)]
 
 
-def signal_node(pid, number):
-    everyone = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
-    for process in everyone:
-        with suppress(psutil.NoSuchProcess):
-            process.send_signal(number)
-    return everyone
-
-
 @pytest.mark.parametrize(("launch", "count", "victim"), [(nodes, 2, 1), (ranks, 4, 0)])  # node 0 has the store
 def test_a_silent_node_ends_the_job_and_is_named_by_all(zoo, launch, count, victim):
-    jobs = launch(zoo, count, "trainer.node_timeout=3", "trainer.max_steps=5000", "trainer.max_restarts=1")
+    restarts = f"trainer.max_restarts={int(launch is ranks)}"
+    jobs = launch(zoo, count, "trainer.node_timeout=3", "trainer.max_steps=5000", restarts)
     silent = jobs.pop(victim)
     silent.until(lambda: metrics("run"))
     stopped = signal_node(silent.pid, signal.SIGSTOP)
@@ -59,8 +55,8 @@ def test_a_silent_node_ends_the_job_and_is_named_by_all(zoo, launch, count, vict
     finally:
         signal_node(silent.pid, signal.SIGKILL)
     assert gone(stopped)
-    first = (jobs[0] if victim else silent).output
-    assert "trainer.max_restarts=1 has no effect" in first and "torchrun --max-restarts=1" in first
+    if launch is ranks:
+        assert "trainer.max_restarts=1 has no effect" in silent.output and "torchrun --max-restarts=1" in silent.output
 
 
 @pytest.mark.parametrize(
@@ -157,6 +153,38 @@ def test_torchrun_resumes_without_a_node_that_was_killed(zoo, torchrun):
     assert summary("run")["layout"]["dp"] == 2 and "Resuming after step 2" in Path("run/log.txt").read_text()
     expected = [line["reduced_train_loss"] for line in metrics("unbroken")]
     assert [line["reduced_train_loss"] for line in metrics("run")] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.slow
+def test_torchrun_takes_in_a_node_and_goes_on_without_a_frozen_first_rank(zoo, torchrun, monkeypatch):
+    monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
+    words = zoo.config("llama"), RUN, *LONG, PACED, "parallel=auto", "trainer.node_timeout=6"
+    options = f"--nnodes=1:3 --max-restarts=5 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:{free_port()} "
+    options += "--rdzv-conf=keep_alive_interval=2,last_call_timeout=5,is_host="
+    agents = [torchrun(0, f"{options}1 --local-addr=127.0.0.2", *words)]
+    trains_on(1, lambda condition, _: wait_for(condition, agents))
+    agents += [torchrun(1, f"{options}0 --local-addr=127.0.0.1", *words)]  # by its address it gets rank 0, and the lock
+    trains_on(2, lambda condition, _: wait_for(condition, agents))
+    [frozen] = psutil.Process(agents[1].pid).children()
+    assert frozen.environ()["RANK"] == "0"
+    signal_node(agents[1].pid, signal.SIGSTOP)
+    trains_on(1, lambda condition, _: wait_for(condition, agents))
+    signal_node(frozen.pid, signal.SIGCONT)
+    Path("hurry").touch()
+    assert agents[0].wait(300) == 0 and gone([frozen], 60)
+    assert_within_rounding(zoo)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [("trainer.max_stepz=1", "Did you mean"), ("model.optim.lr=1e30", "diverged|not finite \\d steps")],
+)
+def test_torchrun_does_not_retry_a_mistake_or_a_divergence(zoo, torchrun, override, message):
+    assert torchrun(0, "--standalone --local-addr=127.0.0.1 --max-restarts=3", zoo.config("llama"), RUN, override).wait(
+        300
+    )
+    assert len(re.findall(message, Path("agent-0.txt").read_text())) == 1
 
 
 @pytest.mark.slow

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers.faults import fault
+from helpers.faults import callbacks, fault
+from helpers.paced_run import LONG, assert_within_rounding, trains_on
 from helpers.processes import ROOT, Process, command, gone, metrics, start, summary
 
 from loomtrain import UserError, cli, load_config
@@ -73,6 +74,47 @@ def test_two_workers_report_survive_a_kill_and_give_the_local_losses(zoo, privat
     assert reports[-1]["val_loss"] == summary("run")["val_loss"] and "reduced_train_loss" in reports[0]
 
 
+def cluster_that_follows_files():
+    """A head, and a second node for as long as the file `second` exists."""
+    from ray.cluster_utils import Cluster
+
+    small = {"num_cpus": 1, "object_store_memory": 80 << 20}
+    cluster, second = Cluster(initialize_head=True, head_node_args=small | {"include_dashboard": False}), None
+    while not Path("done").exists():
+        if Path("second").exists() != bool(second):
+            second = cluster.remove_node(second) if second else cluster.add_node(**small)
+            Path("address").write_text(cluster.address)
+        time.sleep(0.1)
+    cluster.shutdown()
+
+
+@pytest.mark.slow
+def test_the_job_goes_on_without_a_node_and_takes_it_back(zoo, private):
+    Path("second").touch()
+    cluster = Process(cluster_that_follows_files, env=private)
+    try:
+        cluster.until(lambda: Path("address").exists() and Path("address").read_text(), 400)
+        words = (
+            "launcher=ray",
+            f"launcher.address={Path('address').read_text()}",
+            "trainer.num_nodes=2",
+            "trainer.min_nodes=1",
+        )
+        words += *LONG, "exp_manager.explicit_log_dir=run", callbacks("helpers.nodes.Paced", seconds=2)
+        driver = start("train", zoo.config("llama"), *words, env=private)
+        trains_on(2, driver.until)
+        Path("second").unlink()
+        trains_on(1, driver.until)
+        Path("second").touch()
+        trains_on(2, driver.until)
+        Path("hurry").touch()
+        assert driver.wait(400).status == 0, driver.output
+    finally:
+        Path("done").touch()
+        cluster.wait()
+    assert_within_rounding(zoo)
+
+
 @pytest.mark.slow
 def test_a_signal_to_the_driver_saves_and_a_mistake_is_not_tried_again(zoo, private):
     words = "train", zoo.config("llama"), "launcher=ray", "parallel=dp2", "exp_manager.explicit_log_dir=run"
@@ -129,7 +171,7 @@ def test_two_workers_on_one_host_give_their_ranks_different_gpus(zoo, private):
         "data.micro_batch_size=1",
     )
     output = command("train", zoo.config("llama"), *words, "trainer.max_restarts=1", env=env, status=2)
-    assert "CUDA cannot be used" in output and "Set launcher.max_failures=1" in output
+    assert "CUDA cannot be used" in output and output.count("trainer.max_restarts") == 1
     assert sorted(gpu for path in Path().glob("gpus-*") for gpu in path.name[5:].split(",")) == list("0123")
 
 

@@ -6,6 +6,7 @@ import shutil
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -26,30 +27,27 @@ def sole_writer(directory: Path, lock: Callable[[], AbstractContextManager[None]
     path, launchers = directory / ".attempt", group.gather_object(_launcher())
 
     def take_over() -> str:
-        ours = set(filter(None, launchers))
+        ours, earlier = set(filter(None, launchers)), set()
         with suppress(OSError):
-            if ours & set(path.read_text().split()):  # a first rank that was cut off may hold the lock for good
+            earlier = set(path.read_text().split())
+            if ours & earlier:  # a first rank that was cut off may hold the lock for good
                 (directory / ".lock").unlink()
         held.enter_context(lock())
         path.write_text(token := " ".join([uuid4().hex, *ours]))
+        held.push(partial(_leave, None if earlier else path))
         return token
 
     with ExitStack() as held:
         fencing.release()
         fencing.hold(path, group.broadcast_object(take_over))
-        has_failed = False
-        try:
-            yield
-        except Exception as error:
-            has_failed = not isinstance(error, UserError)  # the token stays, since the failure is still to be recorded
-            raise
-        finally:
-            if group.rank == 0:
-                fencing.exit_if_replaced()
-                if not has_failed:
-                    path.unlink()
-            if not has_failed:
-                fencing.release()
+        yield
+
+
+def _leave(token: Path | None, kind: object, error: BaseException | None, _: object) -> None:
+    """The token stays once an attempt has failed, since its ranks may wake at any time."""
+    fencing.exit_if_replaced()
+    if token and isinstance(error, UserError | None):
+        token.unlink(missing_ok=True)
 
 
 def _launcher() -> str | None:

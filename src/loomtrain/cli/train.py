@@ -1,4 +1,4 @@
-import time
+import atexit
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 from functools import partial
@@ -10,17 +10,14 @@ from loomtrain.config import Config
 from loomtrain.config.load import to_yaml
 from loomtrain.config.validate import data_problems, problems_of
 from loomtrain.engine.run_dir import RunDirectory
-from loomtrain.errors import INTERRUPTED, UserError
+from loomtrain.errors import INTERRUPTED, PermanentError, UserError
 from loomtrain.launch import launcher_for, problems_here
-from loomtrain.launch.environment import RankEnv, detect_launcher
-from loomtrain.launch.process import PeerFailed
-from loomtrain.utils import console
+from loomtrain.launch.environment import RankEnv, detect_launcher, is_first
+from loomtrain.launch.torchrun import prevent_restart
+from loomtrain.utils import console, fencing
 from loomtrain.utils.gc import gc_paused
 
 HELP = "Train a model, or resume its run."
-
-# Seconds. Each side of a broken network blames the other, and the summary should have the first node's account.
-_FIRST_NODES_LEAD = 4
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -36,7 +33,11 @@ def main(arguments: Namespace) -> int:
     console.ignore_write_errors()
     if arguments.multirun:
         return sweep(*name_and_overrides(arguments), problems, train)
-    return 0 if train(config_from(arguments, problems))["status"] == "finished" else INTERRUPTED
+    try:
+        return 0 if train(config_from(arguments, problems))["status"] == "finished" else INTERRUPTED
+    except (UserError, PermanentError):
+        atexit.register(prevent_restart)  # by when the message has been printed
+        raise
 
 
 def problems(config: Config) -> list[str]:
@@ -50,15 +51,14 @@ def train(config: Config, **options: Any) -> dict[str, Any]:
         from loomtrain.lightning.fit import fit
 
     def record(error: Exception) -> None:
-        launched = detect_launcher()
-        if isinstance(error, PeerFailed) and (launched.rank if isinstance(launched, RankEnv) else launched.index):
-            time.sleep(_FIRST_NODES_LEAD)
         if not isinstance(error, UserError):
             with suppress(OSError):  # such as the full disk that ended the run
-                RunDirectory(config).record_failure(error, ranks_are_gone=not isinstance(launched, RankEnv))
+                RunDirectory(config).record_failure(error, not isinstance(detect_launcher(), RankEnv), is_first())
 
     try:
-        return launch(partial(fit, **options), restarts=config.trainer.max_restarts, on_abort=record)
+        return launch(partial(fit, **options), resumes=True, on_abort=record)
     except Exception as error:
         record(error)
         raise
+    finally:
+        fencing.release()

@@ -189,7 +189,7 @@ def _resume(run: Run, checkpoint: Checkpoint, own: bool) -> None:
     if checkpoint.architecture.tied and not run.task.architecture.tied and run.task.head is Head.LM:
         console.say("Its LM head was tied to the embedding. From here on the two are trained apart.")
     before = state["metrics"].get("lr")
-    if own and before is not None and not math.isclose(before, run.learning_rate(state["step"] - 1)):
+    if before is not None and not math.isclose(before, run.learning_rate(state["step"] - 1)):
         console.say(
             f"Warning: the schedule now spans {run.total_steps:,} steps, so the learning rate jumps from {before:.3g} "
             f"to {run.learning_rate(state['step']):.3g}."

@@ -12,7 +12,7 @@ from loomtrain.devices.base import Device
 from loomtrain.errors import UserError
 from loomtrain.launch.environment import RankEnv, detect_launcher
 
-__all__ = ["launcher_for", "problems_here", "set_up"]
+__all__ = ["launcher_for", "problems_here", "set_up", "usable_nodes"]
 
 
 def problems_here(config: Config) -> Iterable[str]:
@@ -47,6 +47,13 @@ def _launcher_problems(config: Config) -> Iterable[str]:
             f"trainer.num_nodes={trainer.num_nodes}, but no launcher started this process. "
             "Start it with srun, mpirun or torchrun, or set trainer.num_nodes=1."
         )
+    elif launched.launcher and (trainer.min_nodes or 0) > launched.count:
+        yield f"trainer.min_nodes={trainer.min_nodes} is more than the job's {launched.count} nodes. Lower it."
+
+
+def usable_nodes(config: Config, nodes: int, devices: int) -> int:
+    """The most of these nodes that suit the layout. The others stand by."""
+    return next((count for count in range(nodes, 0, -1) if not any(problems_of(config, count * devices))), 0)
 
 
 def set_up(config: Config, compile_only: bool = False) -> Device:

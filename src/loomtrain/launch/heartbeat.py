@@ -18,8 +18,8 @@ DONE = b"done"
 _SECONDS_TO_END = 15  # for a rank that has been told of a failure
 
 
-def failure(text: str, is_mistake: bool = False) -> bytes:
-    return json.dumps([text, is_mistake]).encode()
+def failure(text: str, kind: str = "") -> bytes:
+    return json.dumps([text, kind]).encode()
 
 
 def watch(pid: int, rank: socket.socket, names: dict[socket.socket, str], timeout: float) -> bytes:

@@ -1,30 +1,33 @@
 """One process's part in a job: prepare the inputs, then be a rank, or start and watch the node's ranks."""
 
+import operator
 import os
 import resource
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 from loomtrain.config import Config
 from loomtrain.config.derive import layout_of
+from loomtrain.config.layout import Layout
 from loomtrain.config.validate import problems_of
 from loomtrain.devices.base import Device
-from loomtrain.engine.inputs import Inputs, gather_inputs
-from loomtrain.errors import FAILED, MISTAKE, UserError, refuse
+from loomtrain.engine.inputs import gather_inputs
+from loomtrain.errors import FAILED, MISTAKE, PermanentError, UserError, refuse
+from loomtrain.launch import auto_layout
 from loomtrain.launch.environment import NodeEnv, RankEnv
+from loomtrain.launch.restarts import with_restarts
 from loomtrain.launch.supervisor import Supervisor
+from loomtrain.launch.torchrun import prevent_restart
 from loomtrain.launch.worker import Job, Work, run_rank
 from loomtrain.preflight.plan.warning import warn_unless_it_fits
 from loomtrain.utils import console
 
 _OPEN_FILES = 65536
-_RESTARTS_INSTEAD = {
-    "torchrun": "Give torchrun --max-restarts={}",
-    "srun": "Repeat srun in a loop in the batch script, or start torchrun --max-restarts={} on each node",
-}
 
 
 def run_node(
@@ -32,10 +35,13 @@ def run_node(
     device: Device,
     launched: RankEnv | NodeEnv,
     work: Work,
-    restarts: int = 0,
+    resumes: bool = False,
     on_abort: Callable[[Exception], Any] = bool,
 ) -> Any:
-    """`on_abort` gets an error that cannot be raised, because a launcher's rank is stuck and must exit at once."""
+    """With `resumes`, the work is training, and is restarted as the config says.
+
+    `on_abort` gets an error that cannot be raised, because a launcher's rank is stuck and must exit at once.
+    """
     started, trainer = time.time(), config.trainer
     _allow_more_open_files()
     if isinstance(launched, RankEnv):
@@ -49,28 +55,54 @@ def run_node(
             console.say(f"The launcher's count, {count}, replaces trainer.{name}={getattr(trainer, name)}.")
     if not launched.launcher and (nodes := os.environ.get("SLURM_JOB_NUM_NODES", "1")) != "1":
         console.say(f"Warning: this Slurm job has {nodes} nodes, and only this one trains. Start the run with srun.")
-    if restarts and (isinstance(launched, RankEnv) or launched.count > 1):
-        instead = _RESTARTS_INSTEAD.get(launched.launcher or "", "Start torchrun --max-restarts={} on each node")
-        console.say(
-            f"Warning: trainer.max_restarts={restarts} has no effect, since loomtrain restarts only a one-node job "
-            f"whose ranks it started itself. {instead.format(restarts)}."
-        )
+    if resumes and isinstance(launched, RankEnv) and (trainer.max_restarts or trainer.min_nodes):
+        console.say(_no_restarts(config, launched))
     if not device.shared and first.local_ranks > device.count():
         raise UserError(
             f"This node has {device.count()} {device.name} devices for {first.local_ranks} ranks. Lower "
             "trainer.devices or the launcher's count, or let every rank see all of the node's devices."
         )
+
+    @cache
+    def prepare(layout: Layout) -> None:
+        device.prepare_node(layout, first.local_ranks, isinstance(launched, RankEnv))
+
     if isinstance(launched, NodeEnv) and launched.count > 1:
         os.environ["NODE_RANK"] = str(launched.index)  # for vendors' software, whichever launcher it came from
-    device.prepare_node(layout_of(config, first.ranks), first.local_ranks, isinstance(launched, RankEnv))
+    if not config.distributed_strategy.auto:
+        prepare(layout_of(config, first.ranks))  # it may refuse, and should do so before any tokenizing
+
+    def settled(job: Job, rank_env: RankEnv, call: Callable[..., Any]) -> Job:
+        chosen, note = call(_choose_layout, job, rank_env)
+        prepare(layout_of(chosen, rank_env.ranks))
+        return replace(job, config=chosen, layout_note=note)
+
     if isinstance(launched, RankEnv):
-        job = Job(config, _prepare(config, device, launched), device, work, started)
+        job = settled(Job(config, gather_inputs(config), device, work, started, resumes), launched, operator.call)
         return run_rank(job, launched, partial(_abort, launched, on_abort))
 
+    # The supervisor calls in a process of its own, so that this one stays without threads and can fork the ranks.
     with Supervisor(trainer.hang_timeout, trainer.shutdown_timeout) as supervisor:
-        # In a process of its own, so that this one stays without threads and can fork the ranks.
-        job = Job(config, supervisor.call(_prepare, config, device, first), device, work, started)
-        return supervisor.run_ranks(job, launched, first.local_ranks, restarts if launched.count == 1 else 0)
+
+        def attempt(job: Job, node: NodeEnv, watch: Callable[[], Any] = bool) -> Any:
+            if "NODE_RANK" in os.environ:
+                os.environ["NODE_RANK"] = str(node.index)
+            job = settled(job, node.rank_envs(first.local_ranks)[0], supervisor.call)
+            return supervisor.run_ranks(job, node, first.local_ranks, watch)
+
+        job = Job(config, supervisor.call(gather_inputs, config), device, work, started, resumes)
+        if resumes:
+            return with_restarts(job, launched, first.local_ranks, supervisor, attempt)
+        return attempt(job, launched)
+
+
+def _no_restarts(config: Config, launched: RankEnv) -> str:
+    least, restarts = config.trainer.min_nodes, config.trainer.max_restarts
+    setting = f"min_nodes={least}" if least else f"max_restarts={restarts}"
+    instead = "Start one task on each node"
+    if launched.launcher == "torchrun":
+        instead = f"Give torchrun --max-restarts={restarts}" + f" --nnodes={least}:MAX" * bool(least)
+    return f"Warning: trainer.{setting} has no effect, since {launched.launcher} has started the ranks. {instead}."
 
 
 def _allow_more_open_files() -> None:
@@ -87,11 +119,14 @@ def _abort(rank_env: RankEnv, on_abort: Callable[[Exception], Any], error: Excep
         if rank_env.local_rank == 0:
             os.write(2, f"{console.printable(str(error))}\n".encode())
     finally:
+        if isinstance(error, UserError | PermanentError):
+            prevent_restart()
         os._exit(MISTAKE if isinstance(error, UserError) else FAILED)
 
 
-def _prepare(config: Config, device: Device, rank_env: RankEnv) -> Inputs:
-    inputs = gather_inputs(config)
+def _choose_layout(job: Job, rank_env: RankEnv) -> tuple[Config, Path | None]:
+    config, note = auto_layout.choose(job.config, job.inputs.task, job.device, rank_env, job.resumes)
     if rank_env.rank == 0:
-        warn_unless_it_fits(config, inputs.task, layout_of(config, rank_env.ranks), device, rank_env.local_ranks)
-    return inputs
+        layout = layout_of(config, rank_env.ranks)
+        warn_unless_it_fits(config, job.inputs.task, layout, job.device, rank_env.local_ranks)
+    return config, note

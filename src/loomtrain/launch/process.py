@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from loomtrain.errors import Interrupted, RunError, UserError
+from loomtrain.errors import Interrupted, PermanentError, RunError, UserError
 from loomtrain.launch.environment import variables_restored
 from loomtrain.utils import console
 from loomtrain.utils.signals import SIGNALS, signals_blocked
@@ -30,8 +30,16 @@ class PeerFailed(RunError):
     """Another rank has failed, and the message says which and how."""
 
 
+class LayoutTooLarge(RunError):
+    """A rank has run out of memory, and the next start will take a layout that needs less."""
+
+
 class Waited(RunError):
     """This rank only knows that another is gone or silent."""
+
+
+# What becomes of the job depends on their type, so every rank that hears of one raises it as it is.
+SHARED_ERRORS = UserError, PermanentError, LayoutTooLarge
 
 
 @dataclass(frozen=True)

@@ -23,8 +23,9 @@ from loomtrain.config.derive import planned_ranks
 from loomtrain.config.registry import DEVICES, device_class
 from loomtrain.config.validate import problems_of
 from loomtrain.engine.run_dir import RunDirectory
-from loomtrain.errors import Interrupted, RunError, UserError, refuse
+from loomtrain.errors import Interrupted, PermanentError, RunError, UserError, refuse
 from loomtrain.hardware import detect
+from loomtrain.launch import usable_nodes
 from loomtrain.launch.environment import NodeEnv, RankEnv, free_port
 from loomtrain.launch.process import SubprocessCall
 from loomtrain.utils import console
@@ -45,6 +46,7 @@ class WorkerSpec:
     config: Config
     work: bytes  # pickled, because loading it imports torch
     compile_only: bool
+    resumes: bool
     directory: Path  # the driver's, which relative paths start from
     metrics: Path
     stop: Path  # this file appears when the driver is signalled
@@ -52,9 +54,7 @@ class WorkerSpec:
     tpu_topology: str | None  # such as 4x4, on several TPU hosts
 
 
-def run_on_ray(config: Config, compile_only: bool, work: Callable[..., Any], restarts: int = 0, **_: Any) -> Any:
-    if restarts:
-        console.say(f"Warning: trainer.max_restarts has no effect under Ray. Set launcher.max_failures={restarts}.")
+def run_on_ray(config: Config, compile_only: bool, work: Callable[..., Any], resumes: bool = False, **_: Any) -> Any:
     if not find_spec("ray"):
         raise UserError("launcher=ray needs Ray. In the clone, run: scripts/venv.sh ray, or pip install '.[ray]'")
     import ray
@@ -66,7 +66,7 @@ def run_on_ray(config: Config, compile_only: bool, work: Callable[..., Any], res
     except (ConnectionError, ValueError) as error:
         raise UserError(f"launcher.address={address} has no Ray cluster ({error}). Check `ray status`.") from error
     try:
-        return _fit(config, work, compile_only, [node for node in ray.nodes() if node["Alive"]])
+        return _fit(config, work, compile_only, resumes, [node for node in ray.nodes() if node["Alive"]])
     finally:
         # Under a running fit it would end the process before the error is told. Ray also shuts down at exit.
         if not any(thread.name == _FIT for thread in threading.enumerate()):
@@ -93,8 +93,8 @@ def workers_for(config: Config, nodes: list[dict[str, float]]) -> tuple[int, int
     return ranks // each, each, {"CPU": int(share) or int(share * 100) / 100}  # only less than one may be a fraction
 
 
-def scaling_for(workers: int, resources: dict[str, float], labels: list[dict[str, str]]) -> Any:
-    """Ray's ScalingConfig. `labels` are those of the cluster's nodes."""
+def scaling_for(workers: int, resources: dict[str, float], labels: list[dict[str, str]], least: int = 0) -> Any:
+    """Ray's ScalingConfig. `labels` are those of the cluster's nodes. With `least`, the job can do with fewer."""
     from ray.train import ScalingConfig
 
     tpu_slice: dict[str, Any] = {}
@@ -107,18 +107,25 @@ def scaling_for(workers: int, resources: dict[str, float], labels: list[dict[str
             )
         tpu_slice["topology"], tpu_slice["accelerator_type"] = slices.pop()
     uses = {"use_gpu": "GPU" in resources, "use_tpu": "TPU" in resources}
+    count = (least, workers) if 0 < least < workers else workers
     try:
-        return ScalingConfig(num_workers=workers, resources_per_worker=resources, **uses, **tpu_slice)
+        return ScalingConfig(num_workers=count, resources_per_worker=resources, **uses, **tpu_slice)
     except ValueError as error:
         raise UserError(f"trainer.num_nodes={workers} does not suit this Ray cluster: {error}") from error
 
 
-def _fit(config: Config, work: Callable[..., Any], compile_only: bool, nodes: list[dict[str, Any]]) -> Any:
+def _fit(
+    config: Config, work: Callable[..., Any], compile_only: bool, resumes: bool, nodes: list[dict[str, Any]]
+) -> Any:
     from ray import train
     from ray.train.torch import TorchConfig, TorchTrainer
 
     workers, each, resources = workers_for(config, [node["Resources"] for node in nodes])
-    scaling = scaling_for(workers, resources, [node.get("Labels", {}) for node in nodes])
+    least = (resumes and config.trainer.min_nodes) or workers
+    if least > workers:
+        raise UserError(f"trainer.min_nodes={least} is more than the job's {workers} nodes. Raise trainer.num_nodes.")
+    least = next(count for count in range(least, workers + 1) if usable_nodes(config, count, each))
+    scaling = scaling_for(workers, resources, [node.get("Labels", {}) for node in nodes], least)
     directory = RunDirectory(config).path
     (directory / "ray").mkdir(parents=True, exist_ok=True)
     storage = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=directory / "ray"))
@@ -128,6 +135,7 @@ def _fit(config: Config, work: Callable[..., Any], compile_only: bool, nodes: li
         replace(config, trainer=replace(config.trainer, devices=each, num_nodes=workers, accelerator=accelerator)),
         pickle.dumps(work),
         compile_only,
+        resumes,
         Path.cwd(),
         directory / "metrics.jsonl",
         storage / "stop",
@@ -179,13 +187,15 @@ def _worker(given: dict[str, WorkerSpec]) -> Any:
     import ray.train
     import torch.distributed as dist
 
+    from loomtrain.checkpoint.claim import JOB_VARIABLE
     from loomtrain.collectives.group import Group
 
     workers = Group(list(range(dist.get_world_size())), dist.get_rank())
     spec = given["spec"]
     hosts, ports = zip(*workers.all_gather_object((ray.util.get_node_ip_address(), free_port())), strict=True)
-    node = NodeEnv(workers.rank, workers.size, hosts[0], ports[0], "Ray")
-    env = {"OMP_NUM_THREADS": spec.threads}
+    count = usable_nodes(spec.config, workers.size, int(spec.config.trainer.devices))
+    node = NodeEnv(workers.rank, count, hosts[0], ports[0], "Ray")
+    env = {"OMP_NUM_THREADS": spec.threads, JOB_VARIABLE: spec.stop.parent.name}
     if gpus := ray.get_gpu_ids():  # Ray shows a worker those of all the workers on its host
         env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpus))
     if spec.tpu_topology:
@@ -207,7 +217,7 @@ def _worker(given: dict[str, WorkerSpec]) -> Any:
             if metrics[0]:
                 ray.train.report(metrics[0])
             errors = [each[0] for each in results if each and isinstance(each[0], Exception)]
-            if errors and isinstance(errors[0], RunError):
+            if errors and isinstance(errors[0], RunError) and not isinstance(errors[0], PermanentError):
                 raise errors[0]  # so that Ray tries again
             if errors or all(results):
                 return (errors or ended)[0]
@@ -245,9 +255,11 @@ def _new_metrics(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def _node(spec: WorkerSpec, node: NodeEnv) -> Any:
+    if node.index >= node.count:
+        return None  # the layout has no use for this worker
     for name in RankEnv(0, 1, 0, 1).variables():  # Ray's, for its worker: a vendor's plug-in would take us for a rank
         os.environ.pop(name, None)
     device = devices.select(spec.config, spec.compile_only)
     from loomtrain.launch.node import run_node
 
-    return run_node(spec.config, device, node, pickle.loads(spec.work))
+    return run_node(spec.config, device, node, pickle.loads(spec.work), spec.resumes)

@@ -15,10 +15,10 @@ from contextlib import suppress
 from ipaddress import ip_address
 from typing import Any, Self
 
-from loomtrain.errors import RunError, UserError
+from loomtrain.errors import RunError
 from loomtrain.launch import heartbeat
 from loomtrain.launch.environment import LOOPBACK, RankEnv
-from loomtrain.launch.process import PeerFailed, Waited
+from loomtrain.launch.process import SHARED_ERRORS, PeerFailed, Waited
 from loomtrain.utils import console
 from loomtrain.utils.signals import signals_blocked
 
@@ -54,8 +54,8 @@ class Ring:
         if isinstance(error, Waited):
             self.heard.wait(_GRACE)
         news, word = self.news, heartbeat.DONE
-        if isinstance(error, UserError):
-            word = heartbeat.failure(str(error), is_mistake=True)
+        if isinstance(error, SHARED_ERRORS):
+            word = heartbeat.failure(str(error), type(error).__name__)
         elif error:
             cause = error if isinstance(error, RunError) else f"{type(error).__name__}: {error}"
             word = heartbeat.failure(f"{self.name} failed: {cause}")
@@ -68,8 +68,8 @@ class Ring:
 
     def _listen(self) -> None:
         with suppress(OSError, ValueError), self.link.makefile("rb") as stream:  # "done" is no JSON
-            text, is_mistake = json.loads(stream.read())
-            self.news = UserError(text) if is_mistake else PeerFailed(text)
+            text, kind = json.loads(stream.read())
+            self.news = {each.__name__: each for each in SHARED_ERRORS}.get(kind, PeerFailed)(text)
             self.heard.set()
         if self.news and not self.left.wait(_GRACE):
             self.abort(self.news)

@@ -9,13 +9,13 @@ from dataclasses import replace
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, Self
+from uuid import uuid4
 
-from loomtrain.errors import Interrupted, RunError, UserError, short_list
+from loomtrain.errors import Interrupted, RunError, short_list
 from loomtrain.launch.activity import Activity
 from loomtrain.launch.environment import LOOPBACK, NodeEnv, RankEnv
-from loomtrain.launch.process import CONTEXT, ChildProcess, PeerFailed, ProcessResult, Waited, abort
+from loomtrain.launch.process import CONTEXT, SHARED_ERRORS, ChildProcess, PeerFailed, ProcessResult, Waited, abort
 from loomtrain.launch.worker import MEMORY_ADVICE, Job, run_rank
-from loomtrain.utils import console
 from loomtrain.utils.signals import SIGNALS, StopRequest
 
 _GRACE = 3  # seconds for the other ranks to report, after the first has failed
@@ -37,6 +37,7 @@ class Supervisor:
         self.stop = StopRequest()
         self.started = self.failed = 0.0
         self.last_step = CONTEXT.RawValue("d", 0)  # 0 before the first and after the last
+        self.connected = CONTEXT.RawValue("b", False)
 
     def __enter__(self) -> Self:
         self._folder = tempfile.TemporaryDirectory(prefix="loomtrain-")
@@ -70,28 +71,29 @@ class Supervisor:
             for child in running.values():
                 child.end()
 
-    def run_ranks(self, job: Job, node: NodeEnv, count: int, restarts: int) -> Any:
-        self.first_rank, self.ranks = node.index * count, node.count * count
-        for attempt in range(restarts + 1):
-            # A file opens no port. Vendors' runtimes find one another through the first rank's address.
-            by_file = node.count == 1 and job.device.forks
-            rendezvous = f"file://{self.folder}/rendezvous-{attempt}" if by_file else "env://"
-            rank_envs = (replace(node, address=LOOPBACK, port=0) if node.count == 1 else node).rank_envs(count)
-            calls = [(_rank, job, rank_env, rendezvous, self.last_step) for rank_env in rank_envs]
-            envs = None if job.device.forks else [rank_env.variables() for rank_env in rank_envs]
-            try:
-                return self._supervise(calls, lambda index: f"Rank {self.first_rank + index}", envs)
-            except RunError as error:
-                if attempt == restarts or self.stop.since:
-                    raise
-                console.say(f"{error}\nRestarting from the last checkpoint ({attempt + 1} of {restarts}).")
+    def run_ranks(self, job: Job, node: NodeEnv, count: int, watch: Callable[[], Any]) -> Any:
+        """`watch` is called twice a second, and may raise to end the ranks."""
+        self.first_rank, self.ranks, self.connected.value = node.index * count, node.count * count, False
+        # A file opens no port. Vendors' runtimes find one another through the first rank's address.
+        by_file = node.count == 1 and job.device.forks
+        rendezvous = f"file://{self.folder}/rendezvous-{uuid4().hex}" if by_file else "env://"
+        rank_envs = (replace(node, address=LOOPBACK, port=0) if node.count == 1 else node).rank_envs(count)
+        calls = [(_rank, job, rank_env, rendezvous, self.last_step, self.connected) for rank_env in rank_envs]
+        envs = None if job.device.forks else [rank_env.variables() for rank_env in rank_envs]
+        return self._supervise(calls, lambda index: f"Rank {self.first_rank + index}", envs, watch)
 
     def _forward_signal(self, number: int, _: object) -> None:
         for child in self.children:
             child.signal(number)
         self.stop.note(number)
 
-    def _supervise(self, calls: list[tuple[Any, ...]], title: Callable[[int], str], envs: Any = None) -> Any:
+    def _supervise(
+        self,
+        calls: list[tuple[Any, ...]],
+        title: Callable[[int], str],
+        envs: Any = None,
+        watch: Callable[[], Any] = bool,
+    ) -> Any:
         self.last_step.value, self.children, self.started = 0, [], time.monotonic()
         try:
             for index, call in enumerate(calls):
@@ -101,6 +103,7 @@ class Supervisor:
             activity = Activity([child.process.pid for child in self.children], max(0.5, self.hang_timeout / 20))
             while not any(child.process.exitcode for child in self.children) and self._wait(0.5):
                 self._check_clocks(activity, title)
+                watch()
             self.failed = time.monotonic()
             while time.monotonic() < self.failed + _GRACE and self._wait(0.1):
                 pass
@@ -149,7 +152,7 @@ class Supervisor:
         silent = short_list(self.first_rank + index for index, result in enumerate(results) if result is None)
         if isinstance(error, Waited) and silent:
             raise RunError(f"Rank {silent} stopped responding (trainer.hang_timeout={self.hang_timeout:g} seconds).")
-        if isinstance(error, UserError | PeerFailed | _Aborted):
+        if isinstance(error, (*SHARED_ERRORS, PeerFailed, _Aborted)):
             raise error
         raise RunError(f"{title(index)} failed: {error}")
 
@@ -171,10 +174,10 @@ class Supervisor:
         return ProcessResult(error=Waited(f"It {cause}, as are ranks that wait trainer.hang_timeout for another."))
 
 
-def _rank(job: Job, rank_env: RankEnv, rendezvous: str, last_step: Any) -> Any:
+def _rank(job: Job, rank_env: RankEnv, rendezvous: str, last_step: Any, connected: Any) -> Any:
     os.environ.update(rank_env.variables())
 
     def heartbeat(watched: bool) -> None:
-        last_step.value = time.monotonic() if watched else 0
+        last_step.value, connected.value = time.monotonic() if watched else 0, True
 
     return run_rank(job, rank_env, abort, rendezvous, heartbeat)

@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,13 +17,14 @@ from loomtrain.devices.base import Device
 from loomtrain.engine.build import build
 from loomtrain.engine.inputs import Inputs
 from loomtrain.engine.run import Run
-from loomtrain.errors import RunError, UserError
+from loomtrain.errors import PermanentError, RunError, UserError
+from loomtrain.launch import auto_layout
 from loomtrain.launch.environment import RankEnv
-from loomtrain.launch.process import Waited
+from loomtrain.launch.process import LayoutTooLarge, Waited
 from loomtrain.launch.rendezvous import connect, disconnect
 from loomtrain.launch.ring import Ring
 from loomtrain.parallel.mesh import Mesh
-from loomtrain.utils import console
+from loomtrain.utils import console, fencing
 from loomtrain.utils.signals import PreemptionSignal
 
 MEMORY_ADVICE = (
@@ -31,6 +33,7 @@ MEMORY_ADVICE = (
     "pipeline_model_parallel_size, or a shorter data.seq_length."
 )
 _WAITING_FOR_A_PEER = ("gloo", "nccl", "connection reset", "connection closed", "timed out", "timeout")
+_FIRST_STEPS = 3  # running out of memory in these would happen again; later it may be due to fragmentation
 
 Work = Callable[[Run, PreemptionSignal], Any]
 
@@ -42,6 +45,9 @@ class Job:
     device: Device
     work: Work
     started: float  # on the wall clock
+    resumes: bool = False  # the work is training, which can be restarted and returns a summary
+    layout_note: Path | None = None  # see auto_layout.py
+    restarted_for: str = ""
 
 
 def run_rank(
@@ -51,14 +57,27 @@ def run_rank(
     rendezvous: str = "env://",
     heartbeat: Callable[[bool], Any] = bool,
 ) -> Any:
-    """`abort` ends the process with an error. It is for a rank that is stuck when another has failed."""
+    """`abort` ends the process with an error. It is for a rank that is stuck when another has failed.
+
+    `heartbeat` is first called when the ranks have connected.
+    """
     config, trainer = job.config, job.config.trainer
-    last_step = time.monotonic()
+    last_step, steps = time.monotonic(), 0
 
     def note_step(watched: bool) -> None:
-        nonlocal last_step
-        last_step = time.monotonic()
+        nonlocal last_step, steps
+        last_step, steps = time.monotonic(), steps + 1
         heartbeat(watched)
+        if steps == 1 and job.layout_note and rank_env.rank == 0:  # which holds the run's lock by now
+            auto_layout.note_in_use(job.layout_note, config)
+
+    def out_of_memory(cause: str) -> RunError:
+        text = f"Rank {rank_env.rank} ran out of memory: {cause}\n"
+        if job.layout_note and auto_layout.note_too_large(job.layout_note, config):
+            return LayoutTooLarge(f"{text}At its next start, parallel=auto takes a layout that needs less.")
+        if steps < _FIRST_STEPS:
+            return PermanentError(text + MEMORY_ADVICE)
+        return RunError(f"Out of memory: {cause}\n{MEMORY_ADVICE}")
 
     def give_up(error: Exception) -> None:
         if (seconds := time.monotonic() - last_step) > trainer.hang_timeout:  # NCCL aborts the ranks that wait
@@ -67,13 +86,17 @@ def run_rank(
         abort(error)
 
     with ExitStack() as stack:
-        with _explained():
+        with _explained(out_of_memory):
             store = connect(job.device, rank_env, rendezvous, trainer.hang_timeout)
             if rank_env.ranks > (1 if rank_env.launcher else rank_env.local_ranks):  # no one supervisor sees them all
                 stack.enter_context(Ring(store, rank_env, trainer.node_timeout, give_up))
-        with _explained():
+        with _explained(out_of_memory):
+            heartbeat(False)
             rank = dist.get_rank()  # a TPU slice numbers its chips itself
             console.speak_if(rank == 0)
+            if job.restarted_for:
+                console.say(job.restarted_for, on_screen=False)
+            config = auto_layout.agreed(config, store, rank_env.rank)
             job.device.setup(rank_env.local_rank, rank_env.local_ranks)
             kv_heads = job.inputs.task.architecture.kv_heads
             mesh = Mesh(layout_of(config, rank_env.ranks), rank, job.device, kv_heads, trainer.hang_timeout)
@@ -84,20 +107,21 @@ def run_rank(
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _explained(out_of_memory: Callable[[str], RunError]) -> Iterator[None]:
     """Keep an error in the rank's log, and turn those that are no bugs into messages."""
     try:
         yield
     except UserError:
         raise
     except Exception as error:
+        fencing.exit_if_replaced()
         console.log(traceback.format_exc().strip(), always=True)
         text, first_line = str(error).lower(), str(error).partition("\n")[0]
         if isinstance(error, OSError):  # a full disk, a store that does not answer
             raise RunError(f"{type(error).__name__}: {error}") from error
         is_torchs = isinstance(error, RuntimeError)
         if isinstance(error, torch.OutOfMemoryError | MemoryError) or (is_torchs and "can't allocate memory" in text):
-            raise RunError(f"Out of memory: {first_line}\n{MEMORY_ADVICE}") from error
+            raise out_of_memory(first_line) from error
         if isinstance(error, dist.DistError) or (is_torchs and any(mark in text for mark in _WAITING_FOR_A_PEER)):
             raise Waited(f"Its connection to another rank broke or timed out: {str(error).strip()}") from error
         raise

@@ -27,13 +27,9 @@ def exit_if_replaced() -> None:
     if not _held:
         return
     path, token = _held
-    try:
+    with suppress(OSError):  # which the write will report
         if path.read_text() == token:
             return
-    except FileNotFoundError:  # the later attempt has ended
-        pass
-    except OSError:  # which the write will report
-        return
-    with suppress(OSError):
-        os.write(2, f"This rank ends here: {path.parent} has been taken over by a restart, or removed.\n".encode())
-    os._exit(FAILED)
+        with suppress(OSError):
+            os.write(2, b"The run has been restarted without this rank, which ends here.\n")
+        os._exit(FAILED)

@@ -1,5 +1,6 @@
 """When checkpoints are saved, and the users' callbacks' part in them."""
 
+import time
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from pytorch_lightning import Callback, Trainer
 
 from loomtrain.checkpoint.manager import CheckpointManager
+from loomtrain.config.derive import checkpoint_seconds_of
 from loomtrain.engine.resume import snapshot
 from loomtrain.errors import UserError
 from loomtrain.utils import console
@@ -16,12 +18,12 @@ class CheckpointCallback(Callback):
     """It comes after the other callbacks, and a step's validation, so that a checkpoint has what they made of it."""
 
     def __init__(self, checkpoints: CheckpointManager, others: list[Callback], saved_step: int, validated: bool):
-        self.checkpoints, self.others, self.saved_step, self.saved_validation = (
-            checkpoints,
-            others,
-            saved_step,
-            validated,
-        )
+        self.checkpoints, self.others = checkpoints, others
+        self.saved_step, self.saved_validation, self.saved_at = saved_step, validated, time.monotonic()
+
+    def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, index: int) -> None:
+        # The ranks' clocks differ, so the step's own reduction decides for all.
+        module.run.train_step.wants_save = time.monotonic() > self.saved_at + checkpoint_seconds_of(module.run.config)
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, index: int) -> None:
         self.checkpoints.wait(block=False)
@@ -41,6 +43,7 @@ class CheckpointCallback(Callback):
                 except UserError as error:
                     console.say(f"Warning: step {train_state.step} is saved without a callback's state. {error}")
             self.checkpoints.save(train_state.step, snapshot(module.run, train_state), in_background)
+            self.saved_at = time.monotonic()
         elif train_state.validated and not self.saved_validation:
             self.checkpoints.add_validation(train_state.step, train_state.validation)
         self.saved_step, self.saved_validation = train_state.step, train_state.validated
@@ -49,6 +52,7 @@ class CheckpointCallback(Callback):
         manager, state = module.run.config.exp_manager, module.train_state
         keep = manager.checkpoint_callback_params
         due = keep.every_n_train_steps and state.step % keep.every_n_train_steps == 0
+        due = due or ((last := module.run.train_step.previous) and last.save)
         # Any validated step may turn out to be the best.
         if due or (keep.monitor != "step" and keep.save_top_k and state.validated):
             self.save(module, manager.async_checkpointing)
