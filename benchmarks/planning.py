@@ -1,50 +1,125 @@
-"""The peak that `loomtrain plan` expects, against the measured one above an idle process."""
+"""What `loomtrain plan` predicts, against real runs on CPU ranks.
 
+`memory` compares the peak with the measured one above an idle process. `time` needs two idle cores: it compares the
+step of each layout that `plan` lists, and the choice of `parallel=auto` with the quickest of them.
+"""
+
+import argparse
 import json
+import statistics
 import subprocess
+from functools import cache
+from pathlib import Path
 
 from common import NO_OUTPUT, loomtrain, machine, random_tokens, scratch, train
 
-FULL = "model.activations_checkpoint_granularity=full"
+COMMON = "data.val_dir=null", "trainer.accelerator=cpu", "trainer.max_epochs=-1", *NO_OUTPUT
+FULL, EAGER, FP32 = "model.activations_checkpoint_granularity=full", "compile.enabled=false", "precision=fp32"
 SMOL, ROBERTA = ("smollm2_135m", "model.num_layers=8"), ("roberta_mlm", "model.num_layers=4")
-RUNS = {  # length, micro-batch, micro-batches, and the rest
+BERT, TWO = ("bert_emotion", "model.num_labels=2"), ("trainer.devices=2",)
+
+
+def decoder(layers: int, width: int, mlp: int, *more: str) -> tuple[str, ...]:
+    sizes = f"model.num_layers={layers}", f"model.hidden_size={width}", f"model.ffn_hidden_size={mlp}"
+    return "quickstart", *sizes, f"model.num_attention_heads={width // 64}", *more
+
+
+MIXTRAL = decoder(4, 512, 1024, "model.model_config.model_type=mixtral")
+MEMORY = {  # length, micro-batch, global batch, and the rest
     "SmolLM2, 8 layers": (1024, 1, 1, *SMOL),
-    "SmolLM2, 8 layers, full recomputation": (2048, 1, 1, *SMOL, FULL),
+    "SmolLM2, 8 layers, full activation checkpointing": (2048, 1, 1, *SMOL, FULL),
     "SmolLM2, 12 layers, PP2": (512, 1, 4, *SMOL, "model.num_layers=12", "parallel=pp2"),
     "SmolLM2, 30 layers, DP2 with ZeRO-1": (256, 1, 2, "smollm2_135m", "parallel=dp2"),
-    "RoBERTa masked LM, 4 layers": (512, 2, 1, *ROBERTA),
-    "BERT classification, TP2": (128, 8, 1, "bert_emotion", "parallel=tp2", "model.num_labels=2"),
-    "BERT classification, not compiled": (256, 4, 1, "bert_emotion", "model.num_labels=2", "compile.enabled=false"),
+    "RoBERTa masked LM, 4 layers": (512, 2, 2, *ROBERTA),
+    "BERT classification, TP2": (128, 8, 8, *BERT, "parallel=tp2"),
+    "BERT classification, not compiled": (256, 4, 4, *BERT, EAGER),
+    "Llama of 150M, DP4 with ZeRO-3": (
+        64,
+        1,
+        4,
+        *decoder(12, 1024, 3328),
+        "parallel=zero3",
+        "trainer.devices=4",
+        EAGER,
+    ),
+    "Llama of 4M, CP2": (
+        8192,
+        1,
+        1,
+        *decoder(4, 256, 1024),
+        "parallel=cp2",
+        "model.max_position_embeddings=8192",
+        EAGER,
+    ),
+    "Mixtral of 54M": (512, 2, 2, *MIXTRAL, "parallel=single", EAGER),
+    "Mixtral of 54M, EP2": (512, 2, 4, *MIXTRAL, "parallel=ep2", EAGER),
 }
+TIME = {  # length, global batch, and the rest. Compiling every layout would take most of the time.
+    "Llama of 1M": (128, 32, "quickstart"),
+    "SmolLM2, 4 layers": (512, 2, "smollm2_135m", "model.num_layers=4"),
+    "Llama of 4M, one long example": (4096, 1, *decoder(4, 256, 1024), "model.max_position_embeddings=4096", EAGER),
+    "Llama of 50M, short examples": (64, 4, *decoder(4, 1024, 3328), FP32, EAGER),
+    "RoBERTa masked LM, 4 layers": (256, 4, *ROBERTA, FP32, EAGER),
+    "BERT classification, 4 layers": (128, 16, *BERT, "model.num_layers=4", EAGER),
+    "Mixtral of 54M": (256, 8, *MIXTRAL, EAGER),
+}
+STEPS, WARM_UP = 6, 2
+
+
+def plan(*words: str) -> dict:
+    return json.loads(subprocess.check_output(loomtrain("plan", *words, "--json")))
+
+
+def data(folder: Path, length: int, batch: int) -> tuple[str, ...]:
+    path = random_tokens(folder, STEPS * batch, length)
+    return f"data.train_dir={path}", f"data.seq_length={length}", f"data.global_batch_size={batch}", *COMMON
+
+
+def compare_memory(folder: Path, runs: dict) -> None:
+    @cache
+    def idle(compiled: bool) -> int:
+        """The same program with next to no model, once it has filled the cache."""
+        words = *data(folder, 16, 8), FP32, "parallel=single", "model.num_layers=1", f"compile.enabled={compiled}"
+        return [train(folder, *words, "trainer.max_steps=3")[0]["peak_bytes"][0] for _ in range(1 + compiled)][-1]
+
+    print("| run | sequence length | predicted, MB | measured, MB | difference |\n|---|---|---|---|---|")
+    for name, (length, size, batch, *words) in runs.items():
+        words += [*data(folder, length, batch), f"data.micro_batch_size={size}", FP32, "trainer.max_steps=3"]
+        planned = plan(*words)["peak_bytes"]
+        peak = max(train(folder, *words)[0]["peak_bytes"]) - idle(EAGER not in words)
+        print(
+            f"| {name} | {length} | {planned / 1e6:,.0f} | {peak / 1e6:,.0f} | {planned / peak - 1:+.0%} |", flush=True
+        )
+
+
+def compare_time(folder: Path, runs: dict) -> None:
+    print("| run | layout | predicted, s | measured, s | difference | above the quickest |\n|---|---|---|---|---|---|")
+    for name, (length, batch, *words) in runs.items():
+        words += [*data(folder, length, batch), *TWO, "parallel=auto", f"trainer.max_steps={STEPS}"]
+        report, rows = plan(*words), []
+        chosen = {"layout": f"**{report['layout']}** (auto)", "overrides": [], "step_seconds": report["step_seconds"]}
+        for each in [chosen, *(each for each in report["layouts"] if each["step_seconds"] != report["step_seconds"])]:
+            steps = train(folder, *words, *each["overrides"], "trainer.log_every_n_steps=1")[1][WARM_UP:]
+            rows.append(
+                (each["layout"], each["step_seconds"], statistics.median(step["step_seconds"] for step in steps))
+            )
+        quickest = min(measured for *_, measured in rows)
+        for layout, planned, measured in rows:
+            shares = f"{planned / measured - 1:+.0%} | {measured / quickest - 1:.0%}"
+            print(f"| {name} | {layout} | {planned:.3f} | {measured:.3f} | {shares} |", flush=True)
 
 
 def main() -> None:
-    print(f"{machine()}\n\n| run | length | planned, MB | measured, MB | difference |\n|---|---|---|---|---|")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["memory", "time"])
+    parser.add_argument("names", nargs="*", help="only the runs whose names contain one of these")
+    arguments = parser.parse_args()
+    compare, runs = (compare_memory, MEMORY) if arguments.what == "memory" else (compare_time, TIME)
+    print(f"{machine()}\n")
     with scratch() as folder:
-        common = "data.val_dir=null", "precision=fp32", "trainer.max_steps=3", "trainer.max_epochs=-1", *NO_OUTPUT
-        tiny = (
-            f"data.train_dir={random_tokens(folder, 1, 16)}",
-            "data.seq_length=16",
-            "parallel=single",
-            "model.num_layers=1",
+        compare(
+            folder, {name: run for name, run in runs.items() if any(part in name for part in arguments.names or [""])}
         )
-        # The same program with next to no model: once it has filled the cache, with the compiler and without.
-        idle = [
-            train(folder, *common, *tiny, f"compile.enabled={on}")[0]["peak_bytes"][0] for on in (True, True, False)
-        ]
-        for name, (length, size, count, *words) in RUNS.items():
-            words += [
-                *common,
-                f"data.train_dir={random_tokens(folder, 4 * size * count, length)}",
-                f"data.seq_length={length}",
-            ]
-            words += [f"data.micro_batch_size={size}", f"data.global_batch_size={size * count}"]
-            planned = json.loads(subprocess.check_output(loomtrain("plan", *words, "--json")))["peak_bytes"]
-            peak = max(train(folder, *words)[0]["peak_bytes"]) - idle[2 if "compile.enabled=false" in words else 1]
-            print(
-                f"| {name} | {length} | {planned / 1e6:,.0f} | {peak / 1e6:,.0f} | {planned / peak - 1:+.0%} |",
-                flush=True,
-            )
 
 
 if __name__ == "__main__":

@@ -16,9 +16,12 @@ from helpers.zoo import write_rows
 
 from loomtrain import cli, devices, load_config
 from loomtrain.compilation.cache import GraphCache
+from loomtrain.config.derive import layout_of
 from loomtrain.devices.cpu import Cpu
 from loomtrain.errors import INTERRUPTED
 from loomtrain.kernels import cpu_attention
+from loomtrain.preflight import precompile
+from loomtrain.preflight.fake_run import task_of
 from loomtrain.utils import storage
 
 ON = "compile.enabled=true", "compiler_cache_url=graphs"
@@ -178,3 +181,48 @@ def test_without_our_kernel_a_run_trains_the_same(zoo):
     command(*words, "exp_manager.explicit_log_dir=on")
     broken, unwanted, ours = ([line["gradient_norm"] for line in metrics(run)] for run in ("broken", "off", "on"))
     assert broken == unwanted == pytest.approx(ours, rel=1e-4)
+
+
+NINE_HEADS = "model.hidden_size=72", "model.num_attention_heads=9", "model.num_kv_heads=3", "model.ffn_hidden_size=48"
+SOME_EXPERTS = {
+    "model_type": "qwen3_moe",
+    "mlp_only_layers": [1],
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+}
+
+
+def unlike_layers_and_ranks():
+    """A dense layer among experts, and tensor-parallel ranks with three heads and with six."""
+    model = (f"model.model_config.{key}={value}" for key, value in SOME_EXPERTS.items())
+    sizes = "model.num_layers=3", "data.seq_length=16", "data.global_batch_size=2", "trainer.limit_val_batches=0"
+    return "quickstart", *model, *NINE_HEADS, *sizes, "parallel=tp2", "trainer.accelerator=cpu", "precision=fp32"
+
+
+def units_of(*words, ranks):
+    config = load_config(words[0], words[1:])
+    target = precompile.Target(config, task_of(config), layout_of(config, ranks), Cpu(config), ranks)
+    return {(unit.half.name, unit.layer, *sorted(places)) for unit, places in precompile.survey(target)[0].items()}
+
+
+def test_each_kind_of_layer_and_of_shard_is_compiled_and_no_other():
+    halves = ("pre_attention", 0), ("post_attention", 0), ("post_attention", 1)
+    expected = {(*half, (0, tp_rank)) for half in halves for tp_rank in (0, 1)}
+    assert units_of(*unlike_layers_and_ranks(), ranks=2) == expected
+
+    # Its first layer has no norm before attention. The windows of the others differ, but their graphs do not.
+    model = {"model_type": "modernbert", "hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 5}
+    config = {"task": "masked_lm", "model": {"model_config": model}, "data": {"seq_length": 16}}
+    halves = ("pre_attention", 0), ("pre_attention", 1), ("post_attention", 0), ("post_attention", 4)
+    assert units_of(config, ranks=1) == {(*half, (0, 0)) for half in halves}
+
+
+@pytest.mark.slow
+def test_unlike_layers_and_ranks_need_no_graph_after_compiling_ahead_in_a_layout_that_auto_completes():
+    strategy = {"tensor_model_parallel_size": 2, "context_parallel_size": 2, "zero_stage": 3}
+    fixed = [f"distributed_strategy.{key}={size}" for key, size in strategy.items()]
+    words = *unlike_layers_and_ranks(), "parallel=auto", *fixed, *ON, "trainer.devices=4", "trainer.max_steps=2"
+    [line] = [line for line in command("compile", *words).splitlines() if "parallel=auto chose" in line]
+    assert line in trained("run", *words)
+    assert summary("run")["graphs_compiled"] == 0 < summary("run")["graphs_from_cache"]

@@ -57,6 +57,8 @@ def _report(config: Config, name: str | None, rates: Path | None) -> "Report":
     device = None if name else devices.select(config)
     here = device.count() if device else ACCELERATORS[str(name)].ranks_per_node
     ranks, local_ranks = planned_ranks(config, here)
+    if device and device.shared and config.trainer.num_nodes == "auto":
+        local_ranks = ranks  # a CPU takes as many as the layout needs
     refuse(_problems(config, ranks))
     from loomtrain.preflight.fake_run import task_of
     from loomtrain.preflight.plan.machine import hardware_here, named_hardware

@@ -64,7 +64,10 @@ def task_of(config: Config) -> Task:
         with suppress(UserError):
             size = (tokenizer := tokenizer_of(config)) and tokenizer.metadata["size"]
         if not size:
-            console.say("Without the tokenizer, a vocabulary of 32,000 is assumed. Set model.vocab_size to change it.")
+            assumed = architecture_of(config).vocab_size
+            console.say(
+                f"Without the tokenizer, a vocabulary of {assumed:,} is assumed. Set model.vocab_size to change it."
+            )
     task = create_task(config, architecture_of(config, size or None), None)
 
     def read(source: Source) -> None:

@@ -38,7 +38,7 @@ class Stopwatch:
         weight, gradient = self.random(outputs, inputs).requires_grad_(), self.random(tokens, outputs)
 
         def both_passes(x: Tensor) -> Tensor:
-            return torch.autograd.grad(torch.nn.functional.linear(x.requires_grad_(), weight), (x, weight), gradient)[0]
+            return torch.autograd.grad(self.device.kernels.linear(x.requires_grad_(), weight), (x, weight), gradient)[0]
 
         return 6 * tokens * inputs * outputs / self.seconds(both_passes, self.random(tokens, inputs))
 

@@ -17,6 +17,7 @@ from loomtrain.preflight.speed import Stopwatch
 from loomtrain.tasks.base import Task
 from loomtrain.utils.files import cached
 
+_SUSTAINED = 0.9  # of the best rate on tensors that are already in the CPU's cache
 _PASSES_A_BYTE_SENT = 6  # over memory, into the ranks' shared slots and out of them
 
 
@@ -26,7 +27,8 @@ def measured(hardware: Hardware, task: Task, dtype: torch.dtype) -> Hardware:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads, length = torch.get_num_threads(), min(task.seq_length, 2048)
     at_once = max(1, min(ranks, cores // threads))
-    linear = 512, min(model.hidden_size, 1024), min(model.expert_size if model.experts else model.ffn_size, 2048)
+    rows = 128 if model.experts else 512  # an expert gets a part of the tokens
+    linear = rows, min(model.hidden_size, 1024), min(model.expert_size if model.experts else model.ffn_size, 2048)
     attention = (
         [length] * max(1, 512 // length),
         max(2, threads),
@@ -48,6 +50,6 @@ def measured(hardware: Hardware, task: Task, dtype: torch.dtype) -> Hardware:
     machine = platform.node(), device.compile_target(), at_once, version("loomtrain"), torch.__version__
     kernels = device.own_attention, device.portable, str(dtype), linear, attention
     rates = json.loads((cached("rates", [machine, kernels], measure) / "rates.json").read_text())
-    matmul, attending, memory = (rate * at_once / ranks for rate in rates)
+    matmul, attending, memory = (_SUSTAINED * rate * at_once / ranks for rate in rates)
     changes = {"matmul": matmul, "attention": attending, "memory": memory, "within_node": memory / _PASSES_A_BYTE_SENT}
     return replace(hardware, rates=replace(hardware.rates, **changes))

@@ -9,9 +9,12 @@ from loomtrain.kernels import Kernels
 from loomtrain.optim.optimizers import state_per_weight
 from loomtrain.parallel.pipeline_schedule import passes
 from loomtrain.preflight.plan.choice import Choice
-from loomtrain.preflight.plan.parameters import Count, Parameters
+from loomtrain.preflight.plan.parameters import Parameters
 from loomtrain.preflight.plan.trace import Tracer
 from loomtrain.tasks.base import Task
+
+# malloc often cannot fit a tensor into the gap that one of its size has left. These are fitted to CPU runs.
+_HEAP_FOR_PASSING, _HEAP_FOR_EAGER = 1.5, 1.3
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Memory:
         return self.weights + self.gradients + self.optimizer + self.activations
 
 
-def without_activations(task: Task, choice: Choice, held: Parameters, width: int) -> Memory:
+def without_activations(task: Task, choice: Choice, held: Parameters, width: int, on_cpu: bool) -> Memory:
     """`width` is the bytes of a weight."""
     weights = gradients = optimizer = 0
     for count, experts in ((held.dense, False), (held.experts, True)):
@@ -39,10 +42,14 @@ def without_activations(task: Task, choice: Choice, held: Parameters, width: int
         weights += width * (count.held - count.trained * (width < 4)) // ranks if stage == 3 else width * count.held
         gradients += 4 * count.trained // (ranks if stage > 1 else 1)
         optimizer += 4 * (state_per_weight(task.config.model.optim) + (width < 4)) * count.trained // ranks
+    if choice.zero_stage == 3 and choice.layout.zero_ranks() > 1:
+        # The buffers to gather into. Where transfers overlap, two blocks and an end are whole at once.
+        block, end = held.largest_block.held, max(held.embed.held, held.head.held) + held.tied.held
+        weights += width * (max(block, end) if on_cpu else 2 * block + end)
     return Memory(held.layers, weights, gradients, optimizer)
 
 
-def traced(task: Task, choice: Choice, ranks: list[Parameters], tracer: Tracer) -> list[Memory]:
+def traced(task: Task, choice: Choice, ranks: list[Parameters], tracer: Tracer, on_cpu: bool) -> list[Memory]:
     layout, width = choice.layout, tracer.dtype.itemsize
     examples = choice.micro_batch_size / layout.cp
     blocks = tracer.blocks(layout.tp, choice.recompute)
@@ -58,26 +65,26 @@ def traced(task: Task, choice: Choice, ranks: list[Parameters], tracer: Tracer) 
         gradients = width * held.largest_block.trained
         extra = max(0, *(blocks[layer].peak - blocks[layer].kept for layer in mine))
         block = min(extra, gradients) + max(0, extra - gradients) * examples
-        moments = [most + block + (layout.pp == 1) * width * held.tied.trained, most + held.last * head.peak]
-        moments.append(most + held.first * embed.peak)
+        passing = [block + (layout.pp == 1) * width * held.tied.trained, held.last * head.peak, held.first * embed.peak]
         if choice.zero_stage > 1 and layout.zero_ranks() > 1:
-            moments = list(map(add, moments, _whole_for_a_while(held, width, choice.zero_stage)))
-        activations = round(max(moments))
-        return replace(without_activations(task, choice, held, width), activations=activations)
+            passing = list(map(add, passing, _whole_gradients(held, width, on_cpu)))
+        activations = most + max(passing)
+        if on_cpu:
+            activations = (
+                most * (1 if task.config.compile.enabled else _HEAP_FOR_EAGER) + max(passing) * _HEAP_FOR_PASSING
+            )
+        return replace(without_activations(task, choice, held, width, on_cpu), activations=round(activations))
 
     return [of_rank(rank, held) for rank, held in enumerate(ranks)]
 
 
-def _whole_for_a_while(held: Parameters, width: int, zero_stage: int) -> tuple[int, int, int]:
-    """What ZeRO-2 and ZeRO-3 hold unsharded during the backward pass of a block, of the head and of the embedding."""
-    block, gathered = held.largest_block, width * (zero_stage == 3)
-    head, embed = (held.head + held.tied) if held.last else Count(), (held.embed + held.tied) if held.first else Count()
-    being_reduced = 4 * max(block.trained, head.trained)
-    return (
-        2 * gathered * block.held + width * block.trained + being_reduced,
-        gathered * (head.held + block.held),
-        gathered * (embed.held + block.held) + 4 * (embed.trained + block.trained),
-    )
+def _whole_gradients(held: Parameters, width: int, on_cpu: bool) -> tuple[int, int, int]:
+    """What ZeRO-2 and ZeRO-3 have yet to reduce in the backward pass of a block, of the head and of the embedding."""
+    block, head = held.largest_block.trained, held.last * (held.head + held.tied).trained
+    embed = held.first * (held.embed + held.tied).trained
+    if on_cpu:
+        return (width + 4) * block, 0, 4 * embed
+    return width * block + 4 * max(2 * block, head), 0, 4 * (embed + block)
 
 
 def upper_bound(task: Task, choice: Choice) -> int:

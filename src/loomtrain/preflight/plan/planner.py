@@ -53,16 +53,15 @@ class Planner:
         return Timing(self.task, self.hardware, self.width, choice).step(self.parameters(choice))
 
     def memory(self, choice: Choice) -> list[Memory]:
-        return memory.traced(self.task, choice, self.parameters(choice), self.tracer)
+        return memory.traced(self.task, choice, self.parameters(choice), self.tracer, self.hardware.is_cpu)
 
     def peak(self, choice: Choice) -> int:
         return max(rank.peak for rank in self.memory(choice))
 
     def least(self, choice: Choice) -> int:
         """The peak without activations, which needs no tracing."""
-        return max(
-            memory.without_activations(self.task, choice, each, self.width).peak for each in self.parameters(choice)
-        )
+        on_cpu, ranks = self.hardware.is_cpu, self.parameters(choice)
+        return max(memory.without_activations(self.task, choice, each, self.width, on_cpu).peak for each in ranks)
 
     def fits(self, choice: Choice, limit: float) -> bool:
         if memory.upper_bound(self.task, choice) <= limit:

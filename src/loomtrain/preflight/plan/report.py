@@ -106,8 +106,10 @@ class Report:
             layout = replace(each.choice.layout, zero_shard_size=None)
             if len(found) < most and layout not in found and planner.fits(each.choice, HEADROOM * self.hardware.memory):
                 found[layout] = each
-        # Where the counts follow from the layout, another layout would get fewer ranks.
-        counts = [f"trainer.devices={planner.ranks}"] * (trainer.devices == "auto" and trainer.num_nodes in ("auto", 1))
+        counts = []  # where they followed from the config's layout, another one would get fewer ranks
+        if trainer.devices == trainer.num_nodes == "auto" and planner.ranks > 1:
+            on_node = self.hardware.ranks_per_node
+            counts = [f"trainer.devices={on_node}", f"trainer.num_nodes={planner.ranks // on_node}"]
         keys = {TP, PP, MICRO_BATCH, RECOMPUTE, *(planner.varying(candidates) if open_keys else ())}
         return [(each.choice, planner.overrides(each, keys) + counts) for each in found.values()]
 

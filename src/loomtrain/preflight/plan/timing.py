@@ -14,9 +14,9 @@ from loomtrain.tasks.base import Task
 Seconds = dict[str, float]  # by what they are spent on
 
 # The host's seconds for a block's forward and backward pass, for the rest of a micro-batch, and for a step.
-_BLOCK, _MICRO_BATCH, _STEP = 0.8e-3, 1.5e-3, 3e-3
+_COMPILED_BLOCK, _EAGER_BLOCK, _MICRO_BATCH, _STEP = 1.2e-3, 2.2e-3, 2.5e-3, 3e-3
 _LATENCY, _CPU_LATENCY = 10e-6, 100e-6  # of a collective, for each doubling of its ranks
-_UPDATE_BYTES = 50  # for a weight: the norms, clipping, AdamW and rounding
+_UPDATE_BYTES = 45  # for a weight: the norms, clipping, AdamW and rounding
 _LOGIT_BYTES = 50
 _AFTER_ATTENTION = 0.8  # of a block's work
 _MOST_HIDDEN = 0.8  # of a transfer that runs beside arithmetic
@@ -57,7 +57,11 @@ class Timing:
 
     def _micro_batch(self, held: Parameters) -> Seconds:
         seconds = self._arithmetic(held)
-        host, work = held.layers * _BLOCK + _MICRO_BATCH, sum(seconds.values())
+        block = _COMPILED_BLOCK if self.task.config.compile.enabled and not held.experts.held else _EAGER_BLOCK
+        host, work = (
+            held.layers * block * (1.3 if self.choice.recompute == "full" else 1) + _MICRO_BATCH,
+            sum(seconds.values()),
+        )
         seconds |= self._exchanges(held)
         seconds["Python"] = host if self.hardware.is_cpu else max(0, host - sum(seconds.values()))
         seconds["data parallel"] = self._exposed(self._data_parallel(held)[0], work)
@@ -78,7 +82,7 @@ class Timing:
         elements = 20 * tokens * held.layers * model.hidden_size / layout.tp + 1.5 * forward / model.hidden_size
         activations = elements * self.width * (1 if task.config.compile.enabled else 2)
         weights = held.blocks + held.experts + (held.head + held.tied if held.last else Count())
-        moved = activations + 2 * self.width * weights.held + (2 * self.width + 8) * weights.trained
+        moved = activations + 4 * self.width * weights.held + (2 * self.width + 8) * weights.trained
         if held.last and task.head is Head.LM:
             head, targets = held.head + held.tied, self._tokens * target_share(task)
             again = task.sequences_in_example > 1  # a pair's logits are computed again in the backward pass
