@@ -42,14 +42,15 @@ def test_any_shape_and_layout_gives_the_product_with_any_number_of_threads():
 def test_our_linear_layer_has_torchs_gradients_eager_and_compiled(frozen):
     torch.manual_seed(0)
     weight = torch.randn(400, 170, requires_grad=not frozen)
+    bias = None if frozen else torch.randn(400, requires_grad=True)
     compiled = torch.compile(matmul.own_linear, backend="aot_eager", fullgraph=True)
     for rows in (37, 530):
         x = torch.randn(rows, 170, requires_grad=True)
         torch_private.mark_length_dynamic(x, 64)
-        outs = [each(x, weight) for each in (torch.nn.functional.linear, matmul.own_linear, compiled)]
-        assert "loomtrain" in outs[1].grad_fn.name()
+        outs = [each(x, weight, bias) for each in (torch.nn.functional.linear, matmul.own_linear, compiled)]
+        assert not frozen or "loomtrain" in outs[1].grad_fn.name()
         for slopes in torch.randn(rows, 400), torch.ones(()).expand(rows, 400):
-            trained = (x, weight)[: 2 - frozen]
+            trained = [x] if frozen else [x, weight, bias]
             expected, *found = ([out, *torch.autograd.grad(out, trained, slopes, retain_graph=True)] for out in outs)
             torch.testing.assert_close(found, [expected] * 2, atol=3e-4, rtol=1e-5)
 

@@ -34,7 +34,7 @@ class Kernels:
     attention: Attention = sdpa_attention
     dropout: Callable[[Tensor, float], Tensor] = torch.nn.functional.dropout
     checkpoint: Callable[..., Any] = partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
-    linear: Callable[[Tensor, Tensor], Tensor] = torch.nn.functional.linear
+    linear: Callable[..., Tensor] = torch.nn.functional.linear
     mm: Callable[..., Tensor] = torch_mm  # into a given tensor, without gradients
     grouped_mm: Callable[[Tensor, Tensor, Tensor], Tensor] = grouped.grouped_mm  # rows, weights, each group's count
     logits_per_chunk: int = 1 << 27  # how many the LM head computes at a time

@@ -41,9 +41,10 @@ def own_mm(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> Tensor:
     return out
 
 
-def own_linear(x: Tensor, weight: Tensor) -> Tensor:
-    suits = x.dtype == torch.float32 and x.dim() == 2 and weight.numel() >= _SMALLEST_WEIGHT
-    return _linear(x, weight) if suits else functional.linear(x, weight)
+def own_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if x.dtype != torch.float32 or x.dim() != 2 or weight.numel() < _SMALLEST_WEIGHT:
+        return functional.linear(x, weight, bias)
+    return _linear(x, weight) if bias is None else _linear(x, weight).add_(bias)
 
 
 def multiply(a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:

@@ -12,6 +12,7 @@ from loomtrain.families.family import Head
 from loomtrain.families.features import LayerSpec
 from loomtrain.kernels import Attend, Kernels
 from loomtrain.models.layers import Checkpointable, CoreAttention, Dropout
+from loomtrain.models.linear import Linear
 from loomtrain.models.lm_head import VocabParallelLinear
 from loomtrain.models.parallelism import NO_CP, NO_EP, NO_TP, ContextParallel, ExpertParallel, TensorParallel
 from loomtrain.models.rope import rope_tables
@@ -78,7 +79,10 @@ class Model(nn.Module):
                 module.cp = cp  # type: ignore[assignment]
             if isinstance(module, Dropout):
                 module.kernel = kernels.dropout
+            elif isinstance(module, Linear):
+                module.kernel = kernels.linear
             elif isinstance(module, VocabParallelLinear):
+                module.kernels = kernels
                 module.rows_per_chunk = max(16, kernels.logits_per_chunk * tp.size // a.vocab_size)
 
     def create_embedding(self) -> Any:

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from loomtrain.families.architecture import Architecture
 from loomtrain.families.features import LayerSpec
+from loomtrain.kernels import Kernels
 from loomtrain.models.layers import Dropout, meta_parameter
 from loomtrain.models.parallelism import NO_CP, TensorParallel
 from loomtrain.utils.arithmetic import split_range
@@ -26,7 +27,7 @@ class Linear(nn.Module):
         super().__init__()
         self.weight = meta_parameter(outputs, inputs)
         self.bias = meta_parameter(outputs) if bias else None
-        self.tp = tp
+        self.tp, self.kernel = tp, Kernels.linear
         self.lora_a: nn.Parameter | None = None  # see lora.py
         self.lora_b: nn.Parameter | None = None
         self.lora_scale, self.lora_dropout = 0.0, Dropout(0.0)
@@ -35,7 +36,7 @@ class Linear(nn.Module):
         return self.add_bias(self.matmul(x))
 
     def matmul(self, x: Tensor) -> Tensor:
-        y = functional.linear(x, self.weight)
+        y = self.kernel(x, self.weight)
         if self.lora_a is not None and self.lora_b is not None:
             low_rank = functional.linear(self.lora_dropout(x), self.lora_a)
             y = y + functional.linear(low_rank * self.lora_scale, self.lora_b)

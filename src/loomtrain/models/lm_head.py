@@ -5,16 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from loomtrain.data import IGNORE
+from loomtrain.kernels import Kernels
 from loomtrain.models.embedding import VocabParallel
 from loomtrain.models.layers import meta_parameter
 from loomtrain.models.parallelism import NO_CP, TensorParallel
 
 
 class VocabParallelLinear(VocabParallel):
-    rows_per_chunk, cp = 256, NO_CP
+    rows_per_chunk, cp, kernels = 256, NO_CP, Kernels()
 
     def __init__(self, vocab_size: int, width: int, tp: TensorParallel, bias: bool = False) -> None:
         super().__init__(vocab_size, width, tp)
@@ -49,7 +49,7 @@ class Logits:
 
 def _softmax(hidden: Tensor, labels: Tensor, output: VocabParallelLinear) -> tuple[Tensor, Tensor, Tensor]:
     """For one chunk: the probabilities of the rows held here, each label's loss, and whether it came first."""
-    logits = functional.linear(hidden, output.weight, output.bias).float()
+    logits = output.kernels.linear(hidden, output.weight, output.bias).float()
     rows, here = output.locate(labels)
     logits -= output.tp.all_reduce_max(logits.amax(1, keepdim=True))
     wanted = logits.gather(1, rows[:, None])[:, 0] * here
@@ -83,13 +83,14 @@ class _Gradients:
         if self.d_bias is not None:
             self.d_bias += d_logits.sum(0)
         d_logits = d_logits.to(self.hidden.dtype)
-        torch.mm(d_logits, self.output.weight, out=self.d_hidden[chunk])
+        mm = self.output.kernels.mm
+        mm(d_logits, self.output.weight, self.d_hidden[chunk])
         if not self.output.weight.requires_grad:
             return
         if self.d_weight is None:
-            self.d_weight = (d_logits.T @ self.hidden[chunk]).float()
+            self.d_weight = mm(d_logits.T, self.hidden[chunk], torch.empty_like(self.output.weight)).float()
         elif d_logits.dtype == torch.float32:
-            self.d_weight.addmm_(d_logits.T, self.hidden[chunk])
+            mm(d_logits.T, self.hidden[chunk], self.d_weight, add=True)
         else:
             self.d_weight += d_logits.T @ self.hidden[chunk]
 
