@@ -21,11 +21,13 @@ BEST, RUN = "exp_manager.export_model=best", "exp_manager.explicit_log_dir"
 OVERFIT = "trainer.max_steps=30", "trainer.val_check_interval=1", "model.optim.lr=3e-3"  # the labels are random
 
 
-def held_out_loss(zoo, folder):
-    model, rows = load("bert_classes", folder), zoo.rows("bert_classes", 13, seed=1)
+def held_out_loss(zoo, folder, part=slice(None)):
+    model, rows = load("bert_classes", folder), zoo.rows("bert_classes", 13, seed=1)[part]
     labels = [torch.tensor([CLASSES.index(row.pop("label"))]) for row in rows]
     batches = ({name: torch.tensor([ids]) for name, ids in row.items()} for row in rows)
-    return sum(model(**batch, labels=label).loss.item() for batch, label in zip(batches, labels, strict=True)) / 13
+    return sum(model(**batch, labels=label).loss.item() for batch, label in zip(batches, labels, strict=True)) / len(
+        rows
+    )
 
 
 def losses(run):
@@ -134,3 +136,21 @@ def test_any_curve_is_drawn_in_a_small_page(values):
     page = Path("report.html").read_text()
     assert len(page) < 100_000 and ("<path" in page) == any(value is not None for value in values)
     assert all(0 <= float(y) <= 320 for y in re.findall(r"[ML] \S+ ([-\d.E+]+)", page))
+
+
+def test_named_sets_are_scored_apart_and_the_untrained_model_can_be_the_best(zoo):
+    rows = zoo.rows("bert_classes", 13, seed=1)
+    sets = {"one": write_rows(Path("one.jsonl"), rows[:5]), "two": write_rows(Path("two.jsonl"), rows[5:])}
+    named = "data.val_dir={one:one.jsonl,two:two.jsonl}", "trainer.validate_first=true", f"{KEEP}.monitor=val_loss/two"
+    words = "train", zoo.config("bert_classes"), *named, "model.optim.lr=1", "trainer.max_steps=1", BEST, f"{RUN}=run"
+    output = command(*words)
+    first = metrics("run", "val_loss")[0]
+    for name, part in zip(sets, (slice(5), slice(5, 13)), strict=True):
+        expected = held_out_loss(zoo, zoo.folder("bert_classes"), part)
+        assert first[f"val_loss/{name}"] == pytest.approx(expected, rel=1e-4)
+        assert f"  {name}: loss {first[f'val_loss/{name}']:.4f}" in output
+    assert (first["val_samples"], first["val_samples/one"], summary("run")["best_step"]) == (13, 5, 0)
+    assert held_out_loss(zoo, "run/model") == pytest.approx(first["val_loss"], rel=1e-4)
+
+    output = command(*words, "trainer.max_steps=2", "data.val_dir={two:one.jsonl}")
+    assert "chosen anew" in output and summary("run")["best_step"] == 2
