@@ -341,6 +341,7 @@ def test_each_of_nxdts_files_plans_at_full_size(name):
     folder = SHARED / "model-configs" / next((model for size, model in sizes.items() if size in name), "")
     more = [f"model.model_config={folder}/config.json"] * name.startswith("hf")
     more += ["model.num_attention_heads=128", "model.ffn_hidden_size=53248"] * ("405B" in name)
+    more += ["model.vocab_size=50264"] * ("gpt" in name)  # its tokenizer's files are not here
     report = json.loads(
         command(
             "plan",

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from loomtrain import UserError, load_config
+from loomtrain import FAMILIES, UserError, load_config
+from loomtrain.config.derive import architecture_of
 from loomtrain.config.fingerprint import fingerprint
 from loomtrain.config.load import to_yaml
 from loomtrain.config.registry import task_arguments, task_class
@@ -40,6 +41,15 @@ def test_every_spelling_is_one_run_from_any_directory_and_in_any_process(monkeyp
     assert load_config("config.yaml") == config
     code = "import pickle, sys; print(pickle.load(sys.stdin.buffer).mark)"
     assert subprocess.check_output([sys.executable, "-c", code], input=pickle.dumps(task_class(config))) == b"7\n"
+
+
+def test_a_process_that_is_sent_a_config_knows_its_family():
+    write("family.py", "from loomtrain import FAMILIES\nMINE = FAMILIES['llama'].variant('sent', 'Sent')")
+    config = load_config({"model": {"family": {"_target_": "family.MINE"}, "model_config": {"model_type": "sent"}}})
+    sent = pickle.dumps((architecture_of(config), config))
+    del FAMILIES["sent"]
+    code = "import pickle, sys; print(pickle.load(sys.stdin.buffer)[0].family.name)"
+    assert subprocess.check_output([sys.executable, "-c", code], input=sent, cwd="/") == b"Sent\n"
 
 
 def test_files_may_share_a_name_with_each_other_and_with_a_library():
