@@ -25,9 +25,8 @@ def held_out_loss(zoo, folder, part=slice(None)):
     model, rows = load("bert_classes", folder), zoo.rows("bert_classes", 13, seed=1)[part]
     labels = [torch.tensor([CLASSES.index(row.pop("label"))]) for row in rows]
     batches = ({name: torch.tensor([ids]) for name, ids in row.items()} for row in rows)
-    return sum(model(**batch, labels=label).loss.item() for batch, label in zip(batches, labels, strict=True)) / len(
-        rows
-    )
+    losses = [model(**batch, labels=label).loss.item() for batch, label in zip(batches, labels, strict=True)]
+    return sum(losses) / len(rows)
 
 
 def losses(run):

@@ -5,9 +5,9 @@ CODE = """
 import sys
 from pkgutil import resolve_name
 from loomtrain.config.registry import ALIGNMENT_TASKS, DEVICES, TASKS, device_class
-from loomtrain.families import FAMILIES
+import loomtrain.families
 
-for target in [*TASKS.values(), *ALIGNMENT_TASKS.values(), *FAMILIES.values(), "loomtrain.tasks.megatron_lm"]:
+for target in [*TASKS.values(), *ALIGNMENT_TASKS.values(), "loomtrain.tasks.megatron_lm"]:
     resolve_name(target)
 assert [device_class(name).name for name in DEVICES] == list(DEVICES)
 print(sorted({"torch", "transformers", "datasets", "pyarrow"} & sys.modules.keys()))

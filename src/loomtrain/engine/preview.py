@@ -76,7 +76,7 @@ def _answer(task: Task, sequence: Sequence) -> str:
         return _name(task, sequence.labels.max())
     values = np.ravel(sequence.targets)
     if task.config.task == "multi_label":
-        return ", ".join(_name(task, index) for index in np.flatnonzero(values))
+        return ", ".join(_name(task, index) for index in np.flatnonzero(values).tolist())
     return ", ".join(f"{value:g}" for value in values)
 
 

@@ -30,9 +30,7 @@ class Run:
     micro_batch_size: int
     sampler: Sampler
     parameters: int  # of the whole model
-    base: dict[str, Any] | None = (
-        None  # the pretrained model that the loaded weights began as: see checkpoint/base_model.py
-    )
+    base: dict[str, Any] | None = None  # the pretrained model that the weights began as: see checkpoint/base_model.py
 
     def __post_init__(self) -> None:
         step = self.train_step

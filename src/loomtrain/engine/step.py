@@ -11,6 +11,7 @@ from torch import Tensor
 
 from loomtrain.data import MicroBatch
 from loomtrain.models.base import Model
+from loomtrain.models.experts import SparseDecoder
 from loomtrain.models.routing import routing_metrics, routing_size
 from loomtrain.optim.optimizers import LegacyAdamW
 from loomtrain.parallel.data_parallel import Buckets
@@ -153,7 +154,7 @@ class TrainStep:
             if step is not None:
                 device.seed(derive_seed(self.seed, "dropout", step, index, stage, self.mesh.rank))
             output = self.model(self.stages[stage], x, batches[index])
-            if len(routing) and step is not None:
+            if isinstance(self.model, SparseDecoder) and step is not None:
                 routing.add_(self.model.routing.sums())
             if stage < len(self.stages) - 1:
                 return output

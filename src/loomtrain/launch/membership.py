@@ -162,7 +162,7 @@ def _take_part(settings: _Settings, link: Any, status: _Status) -> None:
     status.remaining = 0
     store.add("present", -1)
     if is_first:
-        store.set("outcome", pickle.dumps(outcome))
+        store.set("outcome", pickle.dumps(outcome))  # type: ignore[arg-type]
         deadline = time.monotonic() + settings.last_call
         while store.add("present", 0) and time.monotonic() < deadline:  # the store ends with this process
             time.sleep(_POLL)
@@ -187,5 +187,5 @@ def _next_round(handler: DynamicRendezvousHandler, node: NodeEnv) -> NodeEnv:
     while True:
         met = handler.next_rendezvous()
         first = met.bootstrap_store_info
-        if int(first.master_addr.split()[0]) == 0:  # else the first node came too late for this round
+        if first and int(first.master_addr.split()[0]) == 0:  # else the first node came too late for this round
             return replace(node, index=met.rank, count=met.world_size, port=first.master_port)

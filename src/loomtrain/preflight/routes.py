@@ -4,7 +4,7 @@ That changes gradients by far more than rounding does, and is no fault. So the l
 """
 
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import accumulate, pairwise
 
@@ -46,7 +46,7 @@ class Routes:
         _use(run, partial(_Repeating, self, run.dtype == torch.float32))
 
 
-def _use(run: Run, new_routing: "partial[Routing]") -> None:
+def _use(run: Run, new_routing: Callable[[Model, MicroBatch], Routing]) -> None:
     if isinstance(run.model, SparseDecoder):
         run.model.new_routing = new_routing
 

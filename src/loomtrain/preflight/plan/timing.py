@@ -58,10 +58,8 @@ class Timing:
     def _micro_batch(self, held: Parameters) -> Seconds:
         seconds = self._arithmetic(held)
         block = _COMPILED_BLOCK if self.task.config.compile.enabled and not held.experts.held else _EAGER_BLOCK
-        host, work = (
-            held.layers * block * (1.3 if self.choice.recompute == "full" else 1) + _MICRO_BATCH,
-            sum(seconds.values()),
-        )
+        host = held.layers * block * (1.3 if self.choice.recompute == "full" else 1) + _MICRO_BATCH
+        work = sum(seconds.values())
         seconds |= self._exchanges(held)
         seconds["Python"] = host if self.hardware.is_cpu else max(0, host - sum(seconds.values()))
         seconds["data parallel"] = self._exposed(self._data_parallel(held)[0], work)
