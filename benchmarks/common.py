@@ -9,6 +9,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
@@ -34,6 +35,21 @@ def train(folder: Path, *words: object) -> tuple[dict, list[dict]]:
     return json.loads((run / "summary.json").read_text()), steps_of(run)
 
 
+def plan(*words: object) -> dict:
+    return json.loads(subprocess.check_output(loomtrain("plan", *words, "--json")))
+
+
+@cache
+def idle_bytes(compiled: bool = False) -> int:
+    """The peak of a run with next to no model, once it has filled the cache."""
+    with scratch() as folder:
+        data = f"data.train_dir={random_tokens(folder, 24, 16)}", "data.seq_length=16", "trainer.max_steps=3"
+        words = *data, *NO_OUTPUT, "precision=fp32", "parallel=single", "model.num_layers=1"
+        return [train(folder, *words, f"compile.enabled={compiled}")[0]["peak_bytes"][0] for _ in range(1 + compiled)][
+            -1
+        ]
+
+
 def steps_of(run: Path) -> list[dict]:
     lines = map(json.loads, (run / "metrics.jsonl").read_text().split("\n")[:-1])
     return [line for line in lines if "step_seconds" in line]
@@ -49,6 +65,7 @@ def random_tokens(folder: Path, rows: int, length: int) -> Path:
 def machine() -> str:
     info = Path("/proc/cpuinfo").read_text().splitlines() if sys.platform == "linux" else []
     name = next((line.partition(": ")[2] for line in info if line.startswith("model name")), platform.processor())
+    family = next((line.partition(": ")[2] for line in info if line.startswith("cpu family")), "?")
     bf16 = "with" if any("avx512_bf16" in line or "amx_bf16" in line for line in info) else "without"
     libraries = ", ".join(f"{library} {version(library)}" for library in ("torch", "transformers"))
-    return f"{os.cpu_count()} cores of {name}, {bf16} bf16; {libraries}"
+    return f"{os.cpu_count()} cores of {name} (family {family}), {bf16} bf16; {libraries}"

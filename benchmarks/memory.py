@@ -1,6 +1,6 @@
 """Does memory divide among ranks? A 16-head Llama of 348M parameters at length 512, in fp32 on the CPU."""
 
-from common import NO_OUTPUT, machine, random_tokens, scratch, train
+from common import NO_OUTPUT, idle_bytes, machine, random_tokens, scratch, train
 
 MODEL = (
     *("model.vocab_size=32000", "model.hidden_size=1024", "model.ffn_hidden_size=2816", "model.num_layers=22"),
@@ -17,14 +17,7 @@ def main() -> None:
         def peak(*words: str) -> float:
             return max(train(folder, *data, *NO_OUTPUT, "precision=fp32", *words)[0]["peak_bytes"])
 
-        # The same program with next to no model.
-        idle = peak(
-            "parallel=single",
-            "trainer.max_steps=1",
-            "data.global_batch_size=1",
-            "compile.enabled=false",
-            "model.num_layers=1",
-        )
+        idle = idle_bytes()
         print(f"{machine()}\nan idle process: {idle / MB:,.0f} MB; all figures below are above that", flush=True)
 
         def above_idle(micro_batches: int, steps: int, *words: str) -> float:

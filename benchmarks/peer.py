@@ -1,4 +1,4 @@
-"""Hugging Face `Trainer` on one of versus_trainer.py's workloads. Like loomtrain, it writes a line a step."""
+"""Hugging Face `Trainer` on a benchmark's workload. Like loomtrain, it writes a line a step."""
 
 import json
 import resource
@@ -49,7 +49,8 @@ def collator(kind: str, model: str):
 def main(job: dict, out: Path) -> None:
     kind, rows = job["kind"], job["rows"]
     classes = {"num_labels": 1 + max(row["label"] for row in rows)} if kind == "classifier" else {}
-    model = MODELS[kind].from_pretrained(job["model"], dtype=torch.float32, use_cache=False, **classes)
+    options = classes | job.get("options", {})
+    model = MODELS[kind].from_pretrained(job["model"], dtype=torch.float32, use_cache=False, **options)
     if kind == "lora":
         import peft
 

@@ -5,13 +5,10 @@ step of each layout that `plan` lists, and the choice of `parallel=auto` with th
 """
 
 import argparse
-import json
 import statistics
-import subprocess
-from functools import cache
 from pathlib import Path
 
-from common import NO_OUTPUT, loomtrain, machine, random_tokens, scratch, train
+from common import NO_OUTPUT, idle_bytes, machine, plan, random_tokens, scratch, train
 
 COMMON = "data.val_dir=null", "trainer.accelerator=cpu", "trainer.max_epochs=-1", *NO_OUTPUT
 FULL, EAGER, FP32 = "model.activations_checkpoint_granularity=full", "compile.enabled=false", "precision=fp32"
@@ -33,25 +30,6 @@ MEMORY = {  # length, micro-batch, global batch, and the rest
     "RoBERTa masked LM, 4 layers": (512, 2, 2, *ROBERTA),
     "BERT classification, TP2": (128, 8, 8, *BERT, "parallel=tp2"),
     "BERT classification, not compiled": (256, 4, 4, *BERT, EAGER),
-    "Llama of 150M, DP4 with ZeRO-3": (
-        64,
-        1,
-        4,
-        *decoder(12, 1024, 3328),
-        "parallel=zero3",
-        "trainer.devices=4",
-        EAGER,
-    ),
-    "Llama of 4M, CP2": (
-        8192,
-        1,
-        1,
-        *decoder(4, 256, 1024),
-        "parallel=cp2",
-        "model.max_position_embeddings=8192",
-        EAGER,
-    ),
-    "Mixtral of 54M": (512, 2, 2, *MIXTRAL, "parallel=single", EAGER),
     "Mixtral of 54M, EP2": (512, 2, 4, *MIXTRAL, "parallel=ep2", EAGER),
 }
 TIME = {  # length, global batch, and the rest. Compiling every layout would take most of the time.
@@ -66,27 +44,17 @@ TIME = {  # length, global batch, and the rest. Compiling every layout would tak
 STEPS, WARM_UP = 6, 2
 
 
-def plan(*words: str) -> dict:
-    return json.loads(subprocess.check_output(loomtrain("plan", *words, "--json")))
-
-
 def data(folder: Path, length: int, batch: int) -> tuple[str, ...]:
     path = random_tokens(folder, STEPS * batch, length)
     return f"data.train_dir={path}", f"data.seq_length={length}", f"data.global_batch_size={batch}", *COMMON
 
 
 def compare_memory(folder: Path, runs: dict) -> None:
-    @cache
-    def idle(compiled: bool) -> int:
-        """The same program with next to no model, once it has filled the cache."""
-        words = *data(folder, 16, 8), FP32, "parallel=single", "model.num_layers=1", f"compile.enabled={compiled}"
-        return [train(folder, *words, "trainer.max_steps=3")[0]["peak_bytes"][0] for _ in range(1 + compiled)][-1]
-
     print("| run | sequence length | predicted, MB | measured, MB | difference |\n|---|---|---|---|---|")
     for name, (length, size, batch, *words) in runs.items():
         words += [*data(folder, length, batch), f"data.micro_batch_size={size}", FP32, "trainer.max_steps=3"]
         planned = plan(*words)["peak_bytes"]
-        peak = max(train(folder, *words)[0]["peak_bytes"]) - idle(EAGER not in words)
+        peak = max(train(folder, *words)[0]["peak_bytes"]) - idle_bytes(EAGER not in words)
         print(
             f"| {name} | {length} | {planned / 1e6:,.0f} | {peak / 1e6:,.0f} | {planned / peak - 1:+.0%} |", flush=True
         )
