@@ -1,4 +1,4 @@
-"""ZeRO-3, context parallelism and experts on CPU ranks: their memory, their speed, and `plan`'s estimate of each run."""
+"""ZeRO-3, context parallelism and experts on CPU ranks: their memory and speed, and what `plan` says of each run."""
 
 import argparse
 import json

@@ -17,7 +17,7 @@ from helpers import oracle
 from helpers.nxdt_shards import cut
 from helpers.one_device import examples_of, inputs_of, logits_of, run_of
 from helpers.oracle import assert_rounding
-from helpers.zoo import load
+from helpers.zoo import CLASSES, load, write_rows
 from safetensors.torch import load_file, save_file
 
 from loomtrain import UserError, load_config
@@ -89,7 +89,7 @@ def test_every_key_that_transformers_reads_is_obeyed_named_or_refused(model_type
     assert {"is_causal", "layer_types", "problem_type", "hidden_size"} <= names
     assert [
         key for key in sorted(names - idle) if not any(noticed(key, each) for each in (2, not plain.hf.get(key)))
-    ] == []
+    ] == ["problem_type"]  # which is compared with the task
     # An unknown key is named as having no effect, which would be false of a field.
     declared = {each.name for each in fields(config_class)} - idle - {"rope_parameters"}
     accepted = {*keys.obeyed(dict.fromkeys(declared), plain.family), *plain.family.refused, *plain.family.aliases}
@@ -148,6 +148,13 @@ def test_keys_that_transformers_does_not_compute_with_are_named_once(zoo, name, 
     folder = edited(zoo, name, **change)
     said = assert_same_logits(zoo, name, folder, load(name, zoo.folder(name)))
     assert [said.count(key) for key in change] == [1] * len(change)
+
+
+def test_a_problem_type_that_the_task_trains_is_not_named(zoo):
+    folder = edited(zoo, "llama_classes", problem_type="multi_label_classification")
+    rows = write_rows(Path("rows.jsonl"), [{"input_ids": [5, 6], "label": names} for names in (["calm"], CLASSES)])
+    words = f"model.pretrained={folder}", f"data.train_dir={rows}", "data.val_dir=null", "task=multi_label"
+    assert "problem_type" not in "".join(inputs_of(zoo.config("llama_classes"), *words).task.notices)
 
 
 def test_the_rarer_keys_that_are_obeyed(zoo):

@@ -22,6 +22,7 @@ from loomtrain.engine.datasets import new_task, read_data
 from loomtrain.engine.task_check import check_task
 from loomtrain.errors import short_list
 from loomtrain.families.family import Head
+from loomtrain.families.keys import exported
 from loomtrain.models.lora import Lora, their_module
 from loomtrain.tasks.base import Task
 
@@ -59,6 +60,9 @@ def gather_inputs(config: Config) -> Inputs:
     if isinstance(config.task, dict) and (rows := train or validation):
         check_task(task, rows)
     task.notices += unused_data_keys(config, task.used_keys)
+    was, now = configured.hf.get("problem_type"), exported(task.architecture.hf, configured.family).get("problem_type")
+    if was not in (None, now or "single_label_classification"):
+        task.notices.append(f"The model's problem_type is {was}, and this run's task differs. Set `task` to keep it.")
 
     source, named, position, pretrained = config.model.pretrained, config.exp_manager.resume_from_checkpoint, None, None
     if named and is_nxdt(named):

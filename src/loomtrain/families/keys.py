@@ -174,7 +174,7 @@ def notices(given: Keys, hf: Keys, family: Family) -> list[str]:
     name, own, said = hf["model_type"], as_llamas(obeyed(hf, family), family), []
     if ignored := list(_ignored(given, hf, family)):
         said.append(f"These keys of the model's config have no effect on a {name} model: {short_list(ignored, 20)}.")
-    if left_out := [key for key in _LEFT_OUT if hf.get(key) and key not in own and not _is_usual(hf[key])]:
+    if left_out := [key for key in _LEFT_OUT if hf.get(key) and key not in own and not _is_usual(key, hf[key])]:
         said.append(f"These keys of the model's config are not obeyed, and not exported: {', '.join(left_out)}.")
     ours = [key for key in _MEGATRON if own.get(key) and family.key(key) not in family.defaults]
     if ours and "scaled_init" not in hf:  # which marks a model that Megatron's settings describe
@@ -187,9 +187,10 @@ def notices(given: Keys, hf: Keys, family: Family) -> list[str]:
     return said
 
 
-def _is_usual(value: Any) -> bool:
+def _is_usual(key: str, value: Any) -> bool:
+    """Whether `problem_type` is obeyed depends on the task, so that is said once the data has been read."""
     values = value if isinstance(value, list | tuple) else [value]
-    return all(each in ("single_label_classification", "full_attention") for each in values)
+    return key == "problem_type" or all(each == "full_attention" for each in values)
 
 
 def _ignored(given: Keys, hf: Keys, family: Family) -> Iterator[str]:
