@@ -37,8 +37,16 @@ def traced(*words):
     return on_ranks(words, five_steps)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("name", ["llama", "llama_tied", "bert_classes", "roberta_masked"])
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        pytest.param(
+            name, layout, marks=[pytest.mark.slow] * (index > 1 and layout in ("tp4", "pp3", "pp2_interleaved"))
+        )
+        for index, name in enumerate(("llama_tied", "bert_classes", "llama", "roberta_masked"))
+        for layout in LAYOUTS
+    ],
+)
 def test_a_layout_trains_what_one_device_trains(zoo, name, layout):
     words = zoo.config(name), *zoo.from_seed(name)
     assert_same_training(traced(*words, *LAYOUTS[layout]), traced(*words))

@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 from helpers import oracle
-from helpers.layouts import assert_all_train_as_one_device, dpo, layout
+from helpers.layouts import LORA, assert_all_train_as_one_device, dpo, layout
 from helpers.long_run import tensors
 from helpers.oracle import assert_rounding
 from helpers.processes import command, metrics
@@ -55,7 +55,7 @@ def drawn(zoo, chance, ranks):
     job = *job, f"data.global_batch_size={chance.randint(4, 14)}"
     config = load_config(job[0], job[1:])
     architecture = architecture_of(config)
-    job += ("model_alignment_strategy.peft.lora_rank=2",) * (chance.random() < 0.2 and not architecture.experts)
+    job += LORA * (chance.random() < 0.2 and not architecture.experts)
     split = chance.choice(workable_layouts(config, architecture, ranks))
     sharing = split.dp * split.cp
     return job, layout(

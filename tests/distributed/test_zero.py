@@ -1,15 +1,12 @@
 """ZeRO-2 and ZeRO-3, and batches that do not divide among the ranks."""
 
 import pytest
-from helpers.layouts import assert_all_train_as_one_device, dpo, in_one_launch, layout, three_steps
+from helpers.layouts import LORA, assert_all_train_as_one_device, dpo, in_one_launch, layout, three_steps
 from helpers.long_run import tensors
 from helpers.oracle import assert_identical, assert_rounding
 from helpers.processes import command, summary
 
 from loomtrain.parallel.zero import Zero3Bucket
-
-ALIGN = "model_alignment_strategy"
-LORA = f"{ALIGN}.peft.lora_rank=2"
 
 
 def test_four_ranks_that_shard_gradients_or_weights_train_what_one_device_trains(zoo):
@@ -20,7 +17,7 @@ def test_four_ranks_that_shard_gradients_or_weights_train_what_one_device_trains
         (tied, layout(zero=1, micro=3, shard=2)),
         (unpadded, layout(zero=3, micro=3, recompute="full")),
         (tied, layout(zero=3, micro=3, shard=2, portable=True)),
-        ((*tied, LORA), layout(zero=3, tp=2, micro=4)),
+        ((*tied, *LORA), layout(zero=3, tp=2, micro=4)),
         ((zoo.config("bert_masked"),), layout(zero=3, pp=2, virtual_pp=2)),
     ]
     assert_all_train_as_one_device(4, cases, hosts=2)

@@ -1,5 +1,6 @@
 """What the command says before anything is trained."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 import yaml
 from helpers.processes import command
 
+from loomtrain import cli
 from loomtrain.config.compose import CONF
 
 TP, PP = (f"distributed_strategy.{kind}_model_parallel_size" for kind in ("tensor", "pipeline"))
@@ -68,6 +70,11 @@ def test_help_shows_an_example_and_lists_the_recipes():
         output = command(*words)
         assert "\n  loomtrain train smollm2_135m " in output
         assert all(f"\n  {path.stem} " in output for path in CONF.glob("*.yaml"))
+
+
+def test_every_command_of_the_manual_exists():
+    table = (CONF.parent / "docs/config.md").read_text().partition("| command | what it does |")[2].partition("\n\n")[0]
+    assert set(re.findall(r"^\| `(\w+)", table, re.M)) == set(cli.COMMANDS)
 
 
 def test_cfg_job_prints_the_config_that_the_environment_chose(zoo):

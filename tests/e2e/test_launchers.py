@@ -123,7 +123,7 @@ def test_a_peer_that_never_arrives_is_named_by_address_and_port(zoo, task):
 
 
 def test_a_sweep_gives_each_combination_a_directory_and_survives_failures(zoo):
-    swept = "trainer.devices=2,7", f"data.val_dir={zoo.root}/llama.val.jsonl,empty.jsonl"
+    swept = "trainer.devices=2,0", f"data.val_dir={zoo.root}/llama.val.jsonl,empty.jsonl"
     Path("empty.jsonl").write_text("not JSON\n")
     words = "train", "-m", zoo.config("llama"), *swept
     output = command(*words, status=FAILED)

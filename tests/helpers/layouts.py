@@ -24,6 +24,8 @@ from loomtrain.parallel.zero import Zero3Bucket
 from loomtrain.preflight.verify import gradient_chunks
 from loomtrain.utils.storage import Folder
 
+# B starts at zero, so under Adam it would consist of normalized gradients, with their rounding magnified a hundredfold.
+LORA = "model_alignment_strategy.peft.lora_rank=2", "model.optim.name=sgd", "model.optim.lr=0.1"
 _KEYS = {
     "tp": "distributed_strategy.tensor_model_parallel_size",
     "pp": "distributed_strategy.pipeline_model_parallel_size",

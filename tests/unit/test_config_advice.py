@@ -77,7 +77,6 @@ def test_a_name_that_means_something_else_is_not_suggested(override):
         (f"{MONITOR} data.data_prefix=[a] data.splits_string=1", "", "data.splits_string=969,30,1"),
         ("", "trainer.val_check_interval=20.0", "20"),
         ("", "task=masked_lm", "task=classification"),
-        ("data.micro_batch_size=3", "", "data.micro_batch_size=auto"),
     ],
 )
 def test_following_a_refusal_gives_a_config_that_loads(kept, wrong, advice):

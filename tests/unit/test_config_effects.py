@@ -265,5 +265,5 @@ def test_what_the_user_did_not_write_is_not_named(zoo):
 def test_our_recipes_start_quietly(recipe):
     Path("model").mkdir()
     Path("model/config.json").write_text(f'{{"model_type": "{"bert" if "bert" in recipe else "llama"}"}}')
-    from_the_hub = "hf_" not in recipe and recipe != "quickstart"
+    from_the_hub = "hf_" not in recipe and recipe not in ("quickstart", "cooldown")
     assert load_config(recipe, ["model.pretrained=model"] * from_the_hub).notices == ()

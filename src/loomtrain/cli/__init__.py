@@ -11,13 +11,13 @@ from functools import partial
 from importlib.metadata import version
 from io import TextIOWrapper
 
-from loomtrain.cli import compile, doctor, evaluate, export, plan, predict, prepare, train, verify
+from loomtrain.cli import compile, doctor, evaluate, export, plan, predict, prepare, preview, train, verify
 from loomtrain.cli.arguments import examples
 from loomtrain.errors import FAILED, INTERRUPTED, MISTAKE, Interrupted, RunError, UserError
 from loomtrain.launch.environment import is_first
 from loomtrain.utils import console
 
-_MODULES = train, compile, plan, verify, doctor, evaluate, predict, export, prepare
+_MODULES = train, compile, plan, verify, doctor, preview, evaluate, predict, export, prepare
 COMMANDS = {module.__name__.rpartition(".")[2]: module for module in _MODULES}
 _FIRST_RANKS_HEAD_START = 20  # seconds
 

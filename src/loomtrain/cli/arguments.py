@@ -20,7 +20,7 @@ def add_config(parser: ArgumentParser) -> None:
 def examples() -> str:
     """For `--help`. A recipe's first line says what it does."""
     recipes = [
-        f"  {path.stem:22}{path.read_text().splitlines()[0].lstrip('# ')}" for path in sorted(CONF.glob("*.yaml"))
+        f"  {path.stem:23} {path.read_text().splitlines()[0].lstrip('# ')}" for path in sorted(CONF.glob("*.yaml"))
     ]
     example = "loomtrain train smollm2_135m data.train_dir=my.txt data.val_fraction=0.05 trainer.max_steps=100"
     return "\n".join(["example:", f"  {example}", "", "recipes:", *recipes])

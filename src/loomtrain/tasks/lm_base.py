@@ -82,7 +82,7 @@ class PretrainingTask(TokenLoss):
             )
         if self.packs and blocks.cache.metadata["documents"] == 1:
             self.notices.append(
-                f"{source.location} is one document, so data.reset_attention_mask keeps nothing apart in it. "
+                f"{source.location} is one document, so data.reset_attention_mask has no effect on it. "
                 "Give each document a row or a file of its own."
             )
         return blocks
