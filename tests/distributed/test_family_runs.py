@@ -81,16 +81,23 @@ def test_lora_on_all_linear_layers_agrees_with_peft(zoo, name):
     assert live_loss() == val_loss(zoo, name, adapted) and live_loss() == val_loss(zoo, name, load(name, "run/model"))
 
 
-@pytest.mark.parametrize("name", quick(["llama_tied", "gpt2+lm", "phi3+lm", "bert_masked"], "llama_tied"))
+WHOLE = {
+    "llama_tied": ["embed_tokens", "norm"],
+    "gpt2+lm": ["wpe", "ln_1"],
+    "phi3+lm": ["lm_head", "gate_up_proj"],
+    "bert_masked_untied": ["decoder"],
+    **{name: ["word_embeddings"] for name in ("bert_masked", "roberta_masked", "distilbert+masked")},
+    "modernbert+masked": ["tok_embeddings"],
+}
+
+
+@pytest.mark.parametrize("name", quick(WHOLE, "llama_tied", "bert_masked"))
 def test_lora_trains_some_modules_whole(zoo, name):
-    whole = {"gpt2+lm": "[wpe,ln_1]", "phi3+lm": "[lm_head,gate_up_proj]", "bert_masked": "[word_embeddings]"}
-    command("train", zoo.config(name), f"{PEFT}.modules_to_save={whole.get(name, '[embed_tokens,norm]')}", *SHORT)
+    command("train", zoo.config(name), f"{PEFT}.modules_to_save=[{','.join(WHOLE[name])}]", *SHORT)
     before, after = (load_file(f"{folder}/model.safetensors") for folder in (zoo.folder(name), "run/model"))
-    changed = {key.split(".")[-2] for key in before if not torch.equal(before[key], after[key])}
-    assert set(whole.get(name, "[embed_tokens,norm]")[1:-1].split(",")) < changed
-    assert live_loss() == val_loss(
-        zoo, name, peft.PeftModel.from_pretrained(load(name, zoo.folder(name)), "run/adapter").eval()
-    )
+    assert set(WHOLE[name]) < {key.split(".")[-2] for key in before if not torch.equal(before[key], after[key])}
+    adapted = peft.PeftModel.from_pretrained(load(name, zoo.folder(name)), "run/adapter").eval()
+    assert live_loss() == val_loss(zoo, name, adapted)
 
 
 @pytest.mark.parametrize("name", quick(["llama", "gpt2+lm", "bert_masked"], "llama"))

@@ -41,6 +41,9 @@ def adapter_writes(
         if module in whole or any(model.get_parameter(part.name).requires_grad for part in stored.parts):
             key = f"{module}.base_layer.{leaf}" if module in targets else theirs
             tensors[f"base_model.model.{key}"] = LazyTensor(stored.shape, partial(stored.make, read))
+    if family.lm_bias and (output := family.module("head.output")) in whole:  # PEFT reads the bias by its other name
+        bias = LazyTensor((model.architecture.vocab_size,), partial(read, "head.output.bias"))
+        tensors[f"base_model.model.{output}.bias"] = bias
 
     problem = _difference(base.source, plain) if base else "its frozen weights are not those of a Hugging Face model"
     if problem:
