@@ -12,7 +12,7 @@ from helpers.faults import fault
 from helpers.long_run import tensors
 from helpers.oracle import assert_identical, assert_rounding
 from helpers.processes import Process, command, gone, metrics, start, summary
-from helpers.zoo import write_rows
+from helpers.zoo import BY_FAMILY, write_rows
 
 from loomtrain import cli, devices, load_config
 from loomtrain.compilation.cache import GraphCache
@@ -181,6 +181,17 @@ def test_without_our_kernel_a_run_trains_the_same(zoo):
     command(*words, "exp_manager.explicit_log_dir=on")
     broken, unwanted, ours = ([line["gradient_norm"] for line in metrics(run)] for run in ("broken", "off", "on"))
     assert broken == unwanted == pytest.approx(ours, rel=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in BY_FAMILY if name.endswith(("+lm", "+masked"))])
+def test_every_family_compiles_ahead_and_trains_as_it_does_uncompiled(zoo, name):
+    words = zoo.config(name), *ON, "data.val_dir=null"
+    command("compile", *words)
+    trained("run", *words)
+    assert summary("run")["graphs_compiled"] == 0 < summary("run")["graphs_from_cache"]
+    trained("plain", *words, "compile.enabled=false")
+    assert_rounding(tensors("run/checkpoints/step-5"), tensors("plain/checkpoints/step-5"))
 
 
 NINE_HEADS = "model.hidden_size=72", "model.num_attention_heads=9", "model.num_kv_heads=3", "model.ffn_hidden_size=48"

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 from loomtrain.config.derive import layout_of
 from loomtrain.devices.cuda import Cuda
 from loomtrain.engine.build import build
+from loomtrain.engine.dpo_reference import allocate_reference
 from loomtrain.engine.inputs import Inputs
 from loomtrain.engine.resume import TrainState
 from loomtrain.lightning import module
@@ -54,9 +55,9 @@ def cuda_rank(config, ranks, rank, place="meta"):
         task, device = task_of(config), Cuda(config)
         device.setup(0, 8)
         device.torch_device = torch.device(place)
-        task.reference = torch.zeros(1)  # DPO's
         mesh = MeshWithoutStore(layout_of(config, ranks), rank, device, task.architecture.kv_heads, 60)
-        yield build(config, Inputs(task, None, None, None), mesh)
+        allocate_reference(run := build(config, Inputs(task, None, None, None), mesh))
+        yield run
     finally:
         dist.destroy_process_group()
 

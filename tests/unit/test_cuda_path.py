@@ -6,38 +6,19 @@ from collections import defaultdict
 import pytest
 import torch
 from helpers import fake_cuda
+from helpers.every_task import CASES, PARALLEL, config_of_each_task
 from helpers.fake_cuda import Watch, WatchConstructors, cuda_rank, training_step_of
 from helpers.processes import Process
 from helpers.zoo import LENGTH
 
 from loomtrain import load_config
 from loomtrain.config.derive import layout_of
-from loomtrain.config.registry import ALIGNMENT_TASKS, TASKS, task_class
 from loomtrain.devices import cuda
 from loomtrain.kernels import sdpa
 from loomtrain.kernels.cuda import cuda_kernels
 from loomtrain.preflight.fake_run import fake_batch
 
-ALIGN, PARALLEL = "model_alignment_strategy", "distributed_strategy"
 ON_CUDA = "precision=mixed_precision", "exp_manager.log_parameter_norm=true", "trainer.log_every_n_steps=1"
-LORA = f"{ALIGN}.peft.lora_rank=4"
-CASES = {
-    "CausalLM": ("llama_tied", "model.activations_checkpoint_granularity=full"),
-    "MegatronLM": (
-        "llama3",
-        "data.train_dir=null",
-        "data.data_prefix=[missing]",
-        "model.optim.name=adamw_fp32OptState",
-    ),
-    "MaskedLM": ("roberta_masked", "model.dropout=0.1", f"{PARALLEL}.zero_stage=2"),
-    "Classification": ("bert_classes", "model.optim.name=sgd", "+model.optim.momentum=0.9"),
-    "TokenClassification": ("modernbert+tags",),
-    "Regression": ("distilbert+classes", "task=regression"),
-    "MultiLabel": ("gpt2+classes", "task=multi_label"),
-    "Sft": ("llama", f"{ALIGN}.sft.packing=true", LORA, f"{PARALLEL}.zero_stage=3"),
-    "Dpo": ("llama_biased", f"{ALIGN}.dpo.kl_beta=0.1", f"{PARALLEL}.zero_stage=3"),
-    "Orpo": ("llama", f"{ALIGN}.orpo.beta=0.1", "model.optim.name=adam"),
-}
 
 
 def layout(tp, pp, *more):
@@ -70,11 +51,7 @@ def waits_of(configs):
 
 
 def test_the_host_waits_once_a_step_after_launching_the_update_in_every_task(zoo):
-    assert CASES.keys() > {name.partition(":")[2] for name in (TASKS | ALIGNMENT_TASKS).values()}
-    shared = *ON_CUDA, *layout(2, 2), "data.train_dir=missing", "data.val_dir=null", f"{PARALLEL}.zero1=true"
-    configs = {task: load_config(zoo.config(model), [*shared, *more]) for task, (model, *more) in CASES.items()}
-    assert [task_class(config).__name__ for config in configs.values()] == list(CASES)
-    found = in_a_process(waits_of, configs)
+    found = in_a_process(waits_of, config_of_each_task(zoo, *ON_CUDA, *layout(2, 2), f"{PARALLEL}.zero1=true"))
     for task in CASES:
         for rank in (0, 7):
             (*before, last), validation = found[task, rank]

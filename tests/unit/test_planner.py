@@ -4,6 +4,8 @@ import json
 from dataclasses import replace
 
 import pytest
+from helpers.every_task import config_of_each_task
+from helpers.zoo import BY_FAMILY
 
 from loomtrain import load_config
 from loomtrain.config.fingerprint import fingerprint
@@ -96,6 +98,26 @@ def test_the_rank_with_more_heads_decides_under_uneven_tensor_parallelism():
     heads = "model.num_attention_heads=9", "model.num_kv_heads=3", "model.hidden_size=576", "data.global_batch_size=1"
     one, two = (planner_of("quickstart", *heads, f"{TP}={ranks}", ranks=ranks) for ranks in (1, 2))
     assert seconds(two)["attention"] / seconds(one)["attention"] == pytest.approx(6 / 9)
+
+
+def assert_longer_examples_cost_more(config):
+    costs = []
+    for length in (16, 48):
+        sized = replace(config, data=replace(config.data, seq_length=length))
+        planner = Planner(sized, task_of(sized), 2, named_hardware(sized, "h100", 2))
+        costs.append((planner.peak(choice := planner.choice({})), planner.time(choice)["matrix products"]))
+    assert costs[0][0] < costs[1][0] and costs[0][1] < costs[1][1], config.name
+
+
+def test_every_task_can_be_planned(zoo):
+    for config in config_of_each_task(zoo, "parallel=tp2").values():
+        assert_longer_examples_cost_more(config)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", BY_FAMILY)
+def test_every_family_can_be_planned(zoo, name):
+    assert_longer_examples_cost_more(load_config(zoo.config(name), ["parallel=tp2", "data.train_dir=missing"]))
 
 
 def test_auto_respects_what_is_fixed_and_its_line_pins_the_choice():

@@ -37,10 +37,13 @@ DEVICES = {
 }
 
 
+def alignment_of(config: Config) -> str | None:
+    return next((name for name in ALIGNMENT_TASKS if getattr(config.model_alignment_strategy, name)), None)
+
+
 def task_class(config: Config) -> type[Task]:
-    for name, target in ALIGNMENT_TASKS.items():
-        if getattr(config.model_alignment_strategy, name):
-            return resolve_name(target)
+    if method := alignment_of(config):
+        return resolve_name(ALIGNMENT_TASKS[method])
     if config.data.data_prefix and config.task == "causal_lm":
         return resolve_name("loomtrain.tasks.megatron_lm:MegatronLM")
     if not isinstance(config.task, dict):

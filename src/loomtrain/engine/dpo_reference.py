@@ -19,9 +19,9 @@ def reference_files(run: Run) -> dict[str, bytes]:
 
 
 def allocate_reference(run: Run) -> bool:
-    """Returns whether the task has a reference."""
+    """Returns whether the task has a reference. A run without data gets one score, for the batches that it makes up."""
     if isinstance(task := run.task, Dpo):
-        task.reference = torch.zeros(2 * (len(run.inputs.train or ()) + len(run.inputs.validation or ())))
+        task.reference = torch.zeros(2 * (len(run.inputs.train or ()) + len(run.inputs.validation or ())) or 1)
     return isinstance(task, Dpo)
 
 

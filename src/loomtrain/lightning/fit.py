@@ -9,7 +9,7 @@ from typing import Any
 from loomtrain.checkpoint.claim import claimed, require_space, sole_writer
 from loomtrain.checkpoint.manager import CheckpointManager, steps_in
 from loomtrain.checkpoint.state import Checkpoint
-from loomtrain.config.registry import task_name
+from loomtrain.config.registry import alignment_of, task_name
 from loomtrain.engine import resume
 from loomtrain.engine.resume import TrainState
 from loomtrain.engine.run import Run
@@ -146,12 +146,13 @@ def _start(run: Run, directory: RunDirectory, tried: list[Any], latest: Checkpoi
 
 def _introduce(run: Run, directory: RunDirectory, step: int) -> None:
     task, layout, strategy = run.task, run.mesh.layout, run.config.distributed_strategy
+    purpose = alignment_of(run.config) or task_name(run.config)
     joint = " and" if " with " in str(layout) else " with"
     zero = f"{joint} ZeRO-{strategy.zero_stage}" if layout.zero_ranks() > 1 and strategy.zero1 else ""
     for notice in (*run.config.notices, *task.notices):
         console.say(notice)
     console.say(
-        f"Training {task.architecture.model_type} ({run.parameters:,} parameters) for {task_name(run.config)} on "
+        f"Training {task.architecture.model_type} ({run.parameters:,} parameters) for {purpose} on "
         f"{run.device.name}: {layout}{zero}, {run.precision}.\n"
         f"{run.sampler.size:,} examples of up to {task.seq_length} tokens; {run.total_steps:,} steps of "
         f"{run.sampler.batch_size}.\n"

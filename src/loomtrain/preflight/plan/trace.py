@@ -18,6 +18,7 @@ from loomtrain.data import MicroBatch
 from loomtrain.data.batch import StaticShape
 from loomtrain.devices.base import Device
 from loomtrain.devices.cpu import Cpu
+from loomtrain.engine.dpo_reference import allocate_reference
 from loomtrain.engine.run import Run
 from loomtrain.kernels import Kernels
 from loomtrain.kernels.sdpa import sdpa, sdpa_attention
@@ -79,7 +80,8 @@ class Tracer:
             embed = _measure(run, run.model.embed, None, fake_batch(run, run.shape.max_tokens))
         with self._stage(tp, last := self.task.architecture.layers - 1, tokens) as run:
             batch = fake_batch(run, run.shape.max_tokens)
-            return embed, _measure(run, run.model.head, last, batch, lambda x: self.task.loss(x, batch).total)
+            allocate_reference(run)
+            return embed, _measure(run, run.model.head, last, batch, lambda x: run.task.loss(x, batch).total)
 
     def _stage(self, tp: int, layer: int, tokens: int, recompute: str | None = None) -> AbstractContextManager[Run]:
         """A rank that holds only that layer, so that the time to build it does not grow with the model."""

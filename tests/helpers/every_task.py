@@ -1,0 +1,33 @@
+"""For each built-in task, a model of the zoo and overrides. Between them they use most other features too."""
+
+from loomtrain import load_config
+from loomtrain.config.registry import ALIGNMENT_TASKS, TASKS, task_class
+
+ALIGN, PARALLEL = "model_alignment_strategy", "distributed_strategy"
+LORA = f"{ALIGN}.peft.lora_rank=4"
+CASES = {
+    "CausalLM": ("llama_tied", "model.activations_checkpoint_granularity=full"),
+    "MegatronLM": (
+        "llama3",
+        "data.train_dir=null",
+        "data.data_prefix=[missing]",
+        "model.optim.name=adamw_fp32OptState",
+    ),
+    "MaskedLM": ("roberta_masked", "model.dropout=0.1", f"{PARALLEL}.zero_stage=2"),
+    "Classification": ("bert_classes", "model.optim.name=sgd", "+model.optim.momentum=0.9"),
+    "TokenClassification": ("modernbert+tags",),
+    "Regression": ("distilbert+classes", "task=regression"),
+    "MultiLabel": ("gpt2+classes", "task=multi_label"),
+    "Sft": ("llama", f"{ALIGN}.sft.packing=true", LORA, f"{PARALLEL}.zero_stage=3"),
+    "Dpo": ("llama_biased", f"{ALIGN}.dpo.kl_beta=0.1", f"{PARALLEL}.zero_stage=3"),
+    "Orpo": ("llama", f"{ALIGN}.orpo.beta=0.1", "model.optim.name=adam"),
+}
+
+
+def config_of_each_task(zoo, *words):
+    """They need no data."""
+    assert CASES.keys() > {name.partition(":")[2] for name in (TASKS | ALIGNMENT_TASKS).values()}
+    shared = *words, "data.train_dir=missing", "data.val_dir=null"
+    configs = {task: load_config(zoo.config(model), [*shared, *more]) for task, (model, *more) in CASES.items()}
+    assert [task_class(config).__name__ for config in configs.values()] == list(CASES)
+    return configs
