@@ -82,9 +82,8 @@ def five_steps(run, stop, count=5):
         train_step.optimizer_step(result)
         weights = joined(run, weight_chunks(train_step.buckets))
         assert_copies_are_current(run, weights)
-    sums = sum(
-        torch.tensor(train_step.evaluate(run.validation_batch(index))[0]) for index in range(run.validation_batches)
-    )
+    batches = map(run.validation_batch, range(len(run.validation_batches)))
+    sums = sum(torch.tensor(train_step.evaluate(batch)[0]) for batch in batches)
     train_step.add_parameter_norm(result)
     return {"first": first, "steps": steps, "last": weights, "validation": sums, "norm": result.parameter_norm}
 

@@ -1,6 +1,5 @@
 import json
 import os
-import sys
 import tempfile
 import time
 from argparse import ArgumentParser, Namespace
@@ -10,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from loomtrain.cli.arguments import messages_to_stderr
 from loomtrain.config import Config
 from loomtrain.config.load import load_checked
 from loomtrain.errors import FAILED, Interrupted, UserError
@@ -36,22 +36,17 @@ def main(arguments: Namespace) -> int:
         raise UserError(
             f"doctor takes only key=value overrides. To check the config {strays[0]}, use `loomtrain verify`."
         )
-    config = load_checked(str(_CONFIG), arguments.overrides, lambda config: problems_here(_for_any_ranks(config)))
+    config = load_checked(str(_CONFIG), arguments.overrides, problems_here)
     with ExitStack() as stack:
         if arguments.json:
-            stack.enter_context(_stdout_to_stderr())
+            stack.enter_context(messages_to_stderr())
         local = stack.enter_context(tempfile.TemporaryDirectory(prefix="loomtrain-"))
         # With empty caches the compilers really run, and what they make is thrown away.
         os.environ.update(LOOMTRAIN_CACHE=local, TORCHINDUCTOR_CACHE_DIR=local, TRITON_CACHE_DIR=local)
-        config = stack.enter_context(_in_scratch_folders(_for_any_ranks(config)))
+        config = stack.enter_context(_in_scratch_folders(config))
         console.speak_if(is_first())
         console.say(", ".join(f"{name} {number}" for name, number in report.versions().items()))
         return _examine(config, Path(local, "journal"), partial(_conclude, stack, arguments.json))
-
-
-def _for_any_ranks(config: Config) -> Config:
-    """The checks size their own batches. An empty one is a multiple of every number of ranks."""
-    return replace(config, data=replace(config.data, global_batch_size=0))
 
 
 def _examine(config: Config, journal: Path, conclude: Callable[[list[Outcome], bool], int]) -> int:
@@ -119,16 +114,3 @@ def _in_scratch_folders(config: Config) -> Iterator[Config]:
         for remove in (run.remove, checkpoints.remove, *(folder.rmdir for folder in sorted(new, reverse=True))):
             with suppress(OSError, UserError):  # a place that cannot be written has failed its check
                 remove()
-
-
-@contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """Also that of the ranks, and of libraries such as NCCL."""
-    stdout = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(stdout, 1)
-        os.close(stdout)

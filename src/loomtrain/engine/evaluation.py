@@ -1,4 +1,4 @@
-"""A validation's batches and scores, and which weights `loomtrain evaluate` scores."""
+"""A validation's scores, and which weights `loomtrain evaluate` scores."""
 
 from functools import partial
 from typing import Any
@@ -15,19 +15,6 @@ from loomtrain.engine.run_dir import SOURCE, RunDirectory, exported_best, saved_
 from loomtrain.errors import UserError, short_list
 from loomtrain.tasks.base import Task
 from loomtrain.utils import console
-
-
-def validation_batches(run: Run) -> list[tuple[str, range]]:
-    """Each batch's set, or "", and its rows in `Inputs.validation`. `limit_val_batches` counts for each set."""
-    size, limit = run.config.data.global_batch_size, run.config.trainer.limit_val_batches
-    batches, start = [], 0
-    for name, rows in (run.inputs.named_validation or {"": run.inputs.validation or ()}).items():
-        own = range(start, start + len(rows))
-        firsts = range(0, len(own), size)
-        count = limit if isinstance(limit, int) else max(int(limit * len(firsts)), limit > 0)
-        batches += [(name, own[first : first + size]) for first in firsts[:count]]
-        start = own.stop
-    return batches
 
 
 def validation_scores(task: Task, sums: dict[str, Any], batches: list[tuple[str, range]]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """One rank's part of a run, and what follows from its step number: batches, learning rate, validation."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -45,11 +46,18 @@ class Run:
     def total_steps(self) -> int:
         return self.sampler.total_steps(self.config.trainer.max_steps, self.config.trainer.max_epochs)
 
-    @property
-    def validation_batches(self) -> int:
-        available = -(-len(self.inputs.validation or ()) // self.config.data.global_batch_size)
-        limit = self.config.trainer.limit_val_batches
-        return min(available, limit if isinstance(limit, int) else max(int(limit * available), limit > 0))
+    @cached_property
+    def validation_batches(self) -> list[tuple[str, range]]:
+        """Each batch's set, or "", and its rows in `Inputs.validation`. `limit_val_batches` counts for each set."""
+        size, limit = self.config.data.global_batch_size, self.config.trainer.limit_val_batches
+        batches, start = [], 0
+        for name, rows in (self.inputs.named_validation or {"": self.inputs.validation or ()}).items():
+            own = range(start, start + len(rows))
+            firsts = range(0, len(own), size)
+            count = limit if isinstance(limit, int) else max(int(limit * len(firsts)), limit > 0)
+            batches += [(name, own[first : first + size]) for first in firsts[:count]]
+            start = own.stop
+        return batches
 
     def validates_after(self, step: int) -> bool:
         trainer, sampler = self.config.trainer, self.sampler
@@ -87,12 +95,8 @@ class Run:
         key = self.config.seed, self.sampler.epoch(step)
         return self.micro_batches(self.inputs.train, self.sampler.rows(step), key)
 
-    def validation_rows(self, index: int) -> range:
-        size = self.config.data.global_batch_size
-        return range(len(self.inputs.validation or ()))[index * size : (index + 1) * size]
-
     def validation_batch(self, index: int) -> list[MicroBatch]:
-        return self.micro_batches(self.inputs.validation, list(self.validation_rows(index)), ("validation",))
+        return self.micro_batches(self.inputs.validation, list(self.validation_batches[index][1]), ("validation",))
 
     def micro_batches(self, rows: Rows | None, indices: list[int], key: tuple[int | str, ...]) -> list[MicroBatch]:
         """This rank's share of a global batch. It may be none, or where ranks must keep in step end in empty ones."""

@@ -10,7 +10,7 @@ import torch
 from pytorch_lightning import LightningModule
 
 from loomtrain.data import MicroBatch
-from loomtrain.engine.evaluation import validation_batches, validation_scores
+from loomtrain.engine.evaluation import validation_scores
 from loomtrain.engine.resume import TrainState
 from loomtrain.engine.run import Run
 from loomtrain.engine.step import StepResult
@@ -45,7 +45,6 @@ class Module(LightningModule):
         self.interrupted = False
         self.will_validate = False  # after the current step
         self.first_step_seconds: float | None = None
-        self.validation_batches = validation_batches(run)
         self.sums = np.zeros(0)  # the flattened loss of the current or last validation
         self._sums_by_set: dict[str, np.ndarray] = {}
         self._step_ended = 0.0
@@ -60,7 +59,7 @@ class Module(LightningModule):
         return Batches(self.run.training_batch, range(step, end))
 
     def val_dataloader(self) -> Batches:
-        return Batches(self._validation_batch, range(len(self.validation_batches)))
+        return Batches(self._validation_batch, range(len(self.run.validation_batches)))
 
     def on_train_start(self) -> None:
         self._step_ended = time.perf_counter()
@@ -89,23 +88,22 @@ class Module(LightningModule):
 
     def on_validation_start(self) -> None:
         self.sums = np.zeros(self.run.task.flat_size)
-        self._sums_by_set = {name: self.sums.copy() for name, _ in self.validation_batches}
+        self._sums_by_set = {name: self.sums.copy() for name, _ in self.run.validation_batches}
 
     def _validation_batch(self, index: int) -> list[MicroBatch]:
-        run, (_, rows) = self.run, self.validation_batches[index]
-        return [] if self.interrupted else run.micro_batches(run.inputs.validation, list(rows), ("validation",))
+        return [] if self.interrupted else self.run.validation_batch(index)
 
     def validation_step(self, batch: list[MicroBatch], index: int) -> None:
         if not self.interrupted:
             sums, self.interrupted = self.run.train_step.evaluate(batch, self.stop)
             self.sums += sums
-            self._sums_by_set[self.validation_batches[index][0]] += sums
+            self._sums_by_set[self.run.validation_batches[index][0]] += sums
 
     def on_validation_epoch_end(self) -> None:
         if self.interrupted:
             self.trainer.should_stop = True
         elif not self.trainer.sanity_checking:
-            scores = validation_scores(self.run.task, self._sums_by_set, self.validation_batches)
+            scores = validation_scores(self.run.task, self._sums_by_set, self.run.validation_batches)
             self.train_state.validation = {"global_step": self.train_state.step, **scores}
             self._log(self.train_state.validation)
 

@@ -30,7 +30,7 @@ class BestStep(Callback):
         self.monitor, self.mode = monitored(run.config)
         self.patience = run.config.trainer.early_stopping_patience
         data = {name: each for name, each in run.task.digests.items() if not name.startswith("train")}
-        self.measure = digest([self.monitor, self.mode, data, run.validation_batches])
+        self.measure = digest([self.monitor, self.mode, data, len(run.validation_batches)])
         self.keep: Callable[[Any], Any] = bool  # stores the weights of a new best step
         self.forget()
 

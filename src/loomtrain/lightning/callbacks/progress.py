@@ -59,7 +59,7 @@ class ProgressBar(Callback):
             self.spoke = time.monotonic()
 
     def on_validation_batch_end(self, trainer: Trainer, module: Any, out: Any, batch: Any, index: int, *_: Any) -> None:
-        self.bar.update(self.task, note=f"validating {index + 1}/{len(module.validation_batches)}")
+        self.bar.update(self.task, note=f"validating {index + 1}/{len(module.run.validation_batches)}")
 
     def on_validation_end(self, trainer: Trainer, module: Any) -> None:
         if not (module.interrupted or trainer.sanity_checking):
