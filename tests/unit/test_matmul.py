@@ -1,4 +1,4 @@
-"""Our fp32 matrix product."""
+"""Our matrix product."""
 
 import random
 
@@ -10,24 +10,26 @@ from loomtrain.kernels import matmul
 from loomtrain.utils import torch_private
 
 
-def within_nans(rows, columns, turned):
+def within_nans(rows, columns, turned, dtype):
     """A matrix, and the larger one that it lies in."""
-    whole = torch.full((columns + 2, rows + 3) if turned else (rows + 2, columns + 3), torch.nan)
+    whole = torch.full((columns + 2, rows + 3) if turned else (rows + 2, columns + 3), torch.nan, dtype=dtype)
     inner = whole[1:-1, 1:-2].normal_()
     return inner.T if turned else inner, whole
 
 
 @pytest.mark.usefixtures("instructions")
-def test_any_shape_and_layout_gives_the_product_with_any_number_of_threads():
-    chance, sizes = random.Random(0), (0, 1, 3, 4, 16, 17, 48, 64, 65, 96, 99, 256, 257, 530)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_any_shape_and_layout_gives_the_product_with_any_number_of_threads(dtype):
+    chance, sizes = random.Random(0), (0, 1, 3, 4, 16, 17, 48, 64, 65, 96, 99, 256, 257, 530, 1025)
     torch.manual_seed(0)
     for _ in range(80):
         (rows, depth, columns), add = chance.choices(sizes, k=3), chance.random() < 0.5
-        a, b = (within_nans(*shape, chance.random() < 0.5)[0] for shape in ((rows, depth), (depth, columns)))
-        out, whole = within_nans(rows, columns, False)
+        a, b = (within_nans(*shape, chance.random() < 0.5, dtype)[0] for shape in ((rows, depth), (depth, columns)))
+        a, b = (each.clone() if chance.random() < 0.5 else each for each in (a, b))  # which makes even strides too
+        out, whole = within_nans(rows, columns, False, torch.float32 if add else chance.choice([torch.float32, dtype]))
         again, expected = out.clone(), a.double() @ b.double() + out * add
         matmul.multiply(a, b, out, add)
-        torch.testing.assert_close(out.double(), expected, atol=2e-4, rtol=0)
+        torch.testing.assert_close(out.double(), expected, atol=2e-4, rtol=2**-8 * (out.dtype == torch.bfloat16))
         assert whole.isfinite().sum() == out.numel()
         torch.set_num_threads(chance.choice([2, 3, 7]))
         try:

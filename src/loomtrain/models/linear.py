@@ -8,7 +8,6 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from loomtrain.families.architecture import Architecture
 from loomtrain.families.features import LayerSpec
@@ -38,8 +37,8 @@ class Linear(nn.Module):
     def matmul(self, x: Tensor) -> Tensor:
         y = self.kernel(x, self.weight)
         if self.lora_a is not None and self.lora_b is not None:
-            low_rank = functional.linear(self.lora_dropout(x), self.lora_a)
-            y = y + functional.linear(low_rank * self.lora_scale, self.lora_b)
+            low_rank = self.kernel(self.lora_dropout(x), self.lora_a)
+            y = y + self.kernel(low_rank * self.lora_scale, self.lora_b)
         return y
 
     def add_bias(self, y: Tensor) -> Tensor:

@@ -87,12 +87,9 @@ class _Gradients:
         mm(d_logits, self.output.weight, self.d_hidden[chunk])
         if not self.output.weight.requires_grad:
             return
-        if self.d_weight is None:
-            self.d_weight = mm(d_logits.T, self.hidden[chunk], torch.empty_like(self.output.weight)).float()
-        elif d_logits.dtype == torch.float32:
-            mm(d_logits.T, self.hidden[chunk], self.d_weight, add=True)
-        else:
-            self.d_weight += d_logits.T @ self.hidden[chunk]
+        add = self.d_weight is not None
+        total = self.d_weight if add else torch.empty_like(self.output.weight, dtype=torch.float32)
+        self.d_weight = mm(d_logits.T, self.hidden[chunk], total, add)
 
     def all(self) -> tuple[Tensor | None, ...]:
         return self.d_hidden, self.d_weight, self.d_bias

@@ -1,98 +1,130 @@
-// A matrix product in fp32. A block of the right factor is copied to stay in the L2 cache, and the left one streams by.
-// Each thread has its own part of the result, so their number does not change it.
+// A matrix product of fp32 or bf16 factors. A block of the right factor is copied to stay in the L2 cache, and the left one
+// streams by. Each thread has its own part of the result, so their number does not change it.
 #include "tiles.h"
 
-// c = a b, or c += a b. One stride of each factor is 1.
+// c = a b, or c += a b. One stride of each factor is 1. A bf16 result is rounded once, and cannot be added to.
 struct Product {
-    float *a, *b, *c;
-    long rows, depth, columns, a_down, a_across, b_down, b_across, c_down, add, threads;
+    void *a, *b, *c;
+    long rows, depth, columns, a_down, a_across, b_down, b_across, c_down, add, threads, bf16, c_bf16;
 };
 
 namespace {
 
-constexpr long STRIP = VECTORS * LANES, DEPTH = 256, COLUMNS = 8 * STRIP, ROWS = 96;  // of a block
+constexpr long STRIP = VECTORS * LANES, DEPTH = 256, COLUMNS = 8 * STRIP, ROWS = 96;  // of a block; DEPTH is in words
 constexpr long LINE = 16;                                                           // floats in a cache line
 
 long divided(long count, long parts) { return (count + parts - 1) / parts; }
 
-// Each row is filled up with zeros to whole vectors.
-void copy(Matrix from, Matrix to, long rows, long columns) {
+// These two make words of a factor. Each row is filled up with zeros to whole vectors.
+template <class T>
+void copy_along(Rows<T> from, Matrix to, long rows, long depth) {
     for (long row = 0; row < rows; row++)
-        for (long i = 0; i < columns; i += LANES) {
+        for (long i = 0; i < depth; i += LANES) {
             __builtin_prefetch(from(row + 8, i));
-            store(to(row, i), load(from(row, i), columns - i));
+            Packing<PACK_OF<T>>::along(to, row, i, load(from(row, i), depth - i));
         }
 }
 
+template <class T>
+void copy_down(Rows<T> from, Matrix to, long depth, long columns) {
+    for (long row = 0; row < depth; row += 2)
+        for (long i = 0; i < columns; i += LANES) {
+            __builtin_prefetch(from(row + 8, i)), __builtin_prefetch(from(row + 9, i));
+            Floats lower = row + 1 < depth ? load(from(row + 1, i), columns - i) : Floats{};
+            Packing<PACK_OF<T>>::down(to, row, i, load(from(row, i), columns - i), lower);
+        }
+}
+
+// The words of a factor whose sum runs along its rows, if it needs no copy: its rows have whole groups of `words`.
+template <class T>
+Matrix in_place(Rows<T> factor, long depth, long words) {
+    constexpr long PACK = PACK_OF<T>;
+    bool suits = sizeof(T) * PACK == 4 && factor.stride % PACK == 0 && depth % (words * PACK) == 0;
+    return {suits ? reinterpret_cast<float*>(factor.data) : nullptr, factor.stride / PACK};
+}
+
 // The right factor's block, as strips that each lie row after row.
-void copy_strips(const Product& p, float* b, long depth, long columns, Matrix strips) {
+template <class T>
+void copy_strips(const Product& p, T* b, long depth, long columns, Matrix strips) {
+    static thread_local Room room;
     for (long left = 0; left < columns; left += STRIP, strips = strips.from(DEPTH)) {
         long wide = std::min(STRIP, columns - left);
-        Matrix from{b + left * p.b_across, p.b_across == 1 ? p.b_down : p.b_across};
+        Rows<T> from{b + left * p.b_across, p.b_across == 1 ? p.b_down : p.b_across};
         if (p.b_across == 1) {
-            copy(from, strips, depth, wide);
-        } else if (wide % LANES == 0 && depth % LANES == 0) {
-            transpose(from, strips, wide, depth);
-        } else {
-            static thread_local Room room;
-            Matrix whole = room.zeros(STRIP, DEPTH);
-            copy(from, whole, wide, depth);
-            transpose(whole, strips, wide, depth);
+            copy_down(from, strips, depth, wide);
+            continue;
         }
+        Matrix words = in_place(from, depth, LANES);
+        if (!words.data || wide % LANES) copy_along(from, words = room.zeros(STRIP, DEPTH), wide, depth);
+        transpose(words, strips, wide, divided(depth, PACK_OF<T>));
     }
 }
 
 // A tile of which only a corner lies within `c`.
+template <int PACK>
 void corner(Left a, Matrix strip, Result result, Matrix c, long rows, long depth, long columns) {
     float sums[TALL][STRIP];
-    multiply<1>(a, strip, SET, {sums[0], STRIP}, TALL, depth, round_up(columns, LANES));
+    multiply<PACK>(a, strip, SET, {sums[0], STRIP}, TALL, depth, round_up(columns, LANES));
     for (long row = 0; row < rows; row++)
         for (long i = 0; i < columns; i++) *c(row, i) = result == ADD ? sums[row][i] + *c(row, i) : sums[row][i];
 }
 
 // Up to ROWS of the left factor, times the strips.
-void band(const Product& p, float* a, Matrix strips, Result result, Matrix c, long rows, long depth, long columns) {
+template <class T>
+void band(const Product& p, T* a, Matrix strips, Result result, Matrix c, long rows, long depth, long columns) {
     static thread_local Room room;
+    constexpr int PACK = PACK_OF<T>;
     bool turned = p.a_across != 1;
-    Matrix source{a, turned ? p.a_across : p.a_down}, copied = room(DEPTH, ROWS + LINE);  // an odd number of lines
-    if (turned) copy(source, copied, depth, rows);
-    for (long top = 0; top < rows; top += TALL) {
+    Rows<T> source{a, turned ? p.a_across : p.a_down};
+    Matrix copied = room(DEPTH, ROWS + LINE), words = in_place(source, depth, 1);  // an odd number of lines
+    if (turned) copy_down(source, copied, depth, rows);
+    for (long top = 0, even = round_up(depth, PACK); top < rows; top += TALL) {
         long tall = std::min(TALL, rows - top);
-        Left left = turned ? transposed(copied.from(0, top)) : source.from(top);
-        if (!turned && tall < TALL) {
+        Left left = turned ? transposed(copied.from(0, top)) : words.from(top);
+        if (!turned && (!words.data || tall < TALL)) {
             Matrix whole = room.zeros(TALL, DEPTH);
-            copy(source.from(top), whole, tall, depth);
+            copy_along(source.from(top), whole, tall, depth);
             left = whole;
         }
         for (long strip = 0, column = 0; column < columns; strip++, column += STRIP) {
             long wide = std::min(STRIP, columns - column);
-            Matrix tile = c.from(top, column);
+            Matrix tile = c.from(top, column), right = strips.from(strip * DEPTH);
             for (long i = 0; i < TALL * STRIP; i += LINE) __builtin_prefetch(tile(i / STRIP, i % STRIP), 1);
-            for (long i = 0; !turned && strip < TALL && i < depth; i += LINE)
+            for (long i = 0; !turned && strip < TALL && i < depth; i += LINE * PACK)
                 __builtin_prefetch(source(top + TALL + strip, i), 0, 2);
-            if (tall < TALL || wide % LANES) corner(left, strips.from(strip * DEPTH), result, tile, tall, depth, wide);
-            else multiply<1>(left, strips.from(strip * DEPTH), result, tile, TALL, depth, wide);
+            if (tall < TALL || wide % LANES) corner<PACK>(left, right, result, tile, tall, even, wide);
+            else multiply<PACK>(left, right, result, tile, TALL, even, wide);
         }
     }
 }
 
+void round(Matrix sums, Rows<Bf16> to, long rows, long columns) {
+    for (long row = 0; row < rows; row++)
+        for (long i = 0; i < columns; i += LANES) store(to(row, i), load(sums(row, i)), columns - i);
+}
+
 // The part of the result from (top, left) up to (bottom, right).
+template <class T>
 void part(const Product& p, long top, long bottom, long left, long right) {
     if (top >= bottom || left >= right) return;
-    static thread_local Room room;
-    Matrix strips = room(COLUMNS / STRIP * DEPTH, STRIP), c{p.c, p.c_down};
+    static thread_local Room room, unrounded;
+    Matrix strips = room(COLUMNS / STRIP * DEPTH, STRIP), c{static_cast<float*>(p.c), p.c_down};
+    Rows<Bf16> rounded{static_cast<Bf16*>(p.c), p.c_down};
     long wide = round_up(divided(right - left, divided(right - left, COLUMNS)), STRIP);  // blocks of equal size
-    long deep = round_up(divided(p.depth, divided(p.depth, DEPTH)), LANES);
-    for (; left < right; left += wide)
+    long deep = round_up(divided(p.depth, divided(p.depth, DEPTH * PACK_OF<T>)), LANES * PACK_OF<T>);
+    for (; left < right; left += wide) {
+        Matrix sums = p.c_bf16 ? unrounded(bottom - top, wide + LINE) : c.from(top, left);
         for (long first = 0; first < p.depth; first += deep) {
             long columns = std::min(wide, right - left), depth = std::min(deep, p.depth - first);
-            copy_strips(p, p.b + first * p.b_down + left * p.b_across, depth, columns, strips);
+            copy_strips(p, static_cast<T*>(p.b) + first * p.b_down + left * p.b_across, depth, columns, strips);
             for (long row = top; row < bottom; row += ROWS) {
-                float* a = p.a + row * p.a_down + first * p.a_across;
-                Result result = first || p.add ? ADD : SET;
-                band(p, a, strips, result, c.from(row, left), std::min(ROWS, bottom - row), depth, columns);
+                T* a = static_cast<T*>(p.a) + row * p.a_down + first * p.a_across;
+                long rows = std::min(ROWS, bottom - row);
+                band(p, a, strips, first || p.add ? ADD : SET, sums.from(row - top), rows, depth, columns);
+                if (p.c_bf16 && first + deep >= p.depth) round(sums.from(row - top), rounded.from(row, left), rows, columns);
             }
         }
+    }
 }
 
 }  // namespace
@@ -109,6 +141,6 @@ extern "C" void matmul(const Product* product) {
 #pragma omp parallel for num_threads(p.threads)
     for (long task = 0; task < p.threads; task++) {
         long top = task / across * tall, left = task % across * wide;
-        part(p, top, std::min(top + tall, p.rows), left, std::min(left + wide, p.columns));
+        (p.bf16 ? part<Bf16> : part<float>)(p, top, std::min(top + tall, p.rows), left, std::min(left + wide, p.columns));
     }
 }
