@@ -114,7 +114,11 @@ def context(folder: Path) -> None:
 
 def experts(folder: Path) -> None:
     job = Job(folder, "mixtral", 6, 512, 1792, vocab_size=16000)
-    modes = [(kernel, compiled) for kernel in ("eager", "grouped_mm") for compiled in (False, True)]
+    modes = (
+        ("eager", False),
+        ("grouped_mm", False),
+        ("grouped_mm", True),
+    )  # a loop over experts would be compiled in pieces
     for precision in (FP32, BF16):
         words = job.words(512, 4, "data.micro_batch_size=auto", precision)
         train(folder, *words, "trainer.max_steps=1")

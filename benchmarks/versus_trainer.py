@@ -1,9 +1,10 @@
-"""loomtrain and Hugging Face `Trainer` in turn, on four workloads in fp32 with AdamW, on all cores."""
+"""loomtrain and Hugging Face `Trainer` in turn, on four workloads with AdamW, on all cores."""
 
 import argparse
 import json
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,15 +16,15 @@ from workloads import LORA, WORKLOADS, Batches, Workload
 
 RATE = 1e-4
 AS_THE_PEER = (
-    *("optim=adamw_linear", "model.optim.sched.name=constant", f"model.optim.lr={RATE}", "precision=fp32"),
+    *("optim=adamw_linear", "model.optim.sched.name=constant", f"model.optim.lr={RATE}"),
     *("trainer.accelerator=cpu", "data.shuffle=false", "data.val_dir=null", "data.val_fraction=0"),
 )
 
 
-def matmul_peak() -> float:
+def matmul_peak(bf16: bool) -> float:
     """FLOP/s of the quicker of torch's and numpy's libraries, on a large square product."""
     square, rates = np.random.default_rng(0).random((2048, 2048), np.float32), []
-    for factor in (torch.from_numpy(square), square):
+    for factor in [torch.from_numpy(square).bfloat16()] if bf16 else [torch.from_numpy(square), square]:
         other, seconds = factor + 1, []
         for _ in range(10):
             started = time.perf_counter()
@@ -52,11 +53,13 @@ def peer(
     return lambda run: [sys.executable, str(Path(__file__).with_name("peer.py")), str(path), str(run)]
 
 
-def compare(workload: Workload, both: tuple[Batches, Batches], setting: str, rounds: int, folder: Path) -> Comparison:
+def compare(
+    workload: Workload, both: tuple[Batches, Batches], bf16: bool, folder: Path, setting: str, rounds: int
+) -> Comparison:
     our_batches, peer_batches = (workload.repeated(batches, rounds) for batches in both)
-    words = our_words(workload, our_batches, folder)
+    words = *our_words(workload, our_batches, folder), f"precision={'mixed_precision' if bf16 else 'fp32'}"
     train(folder, *words, "trainer.max_steps=1")  # warms our caches; the peer's rows come tokenized
-    runners = in_turns(folder, training(*words), peer(workload, peer_batches, setting, folder))
+    runners = in_turns(folder, training(*words), peer(workload, peer_batches, setting, folder, bf16=bf16))
     return summed_up(workload, both, setting, rounds, runners)
 
 
@@ -86,10 +89,11 @@ def summed_up(
 
 def against_the_best(workload: Workload, arguments: argparse.Namespace, folder: Path) -> Comparison:
     both = workload.batches(getattr(arguments, workload.data), arguments.steps or workload.steps)
-    first = compare(workload, both, arguments.peer or "eager", arguments.rounds, folder)
-    if arguments.peer or compare(workload, both, "compiled", 1, folder).speed > first.speeds[0]:  # like with like
+    beside = partial(compare, workload, both, arguments.bf16, folder)
+    first = beside(arguments.peer or "eager", arguments.rounds)
+    if arguments.peer or beside("compiled", 1).speed > first.speeds[0]:  # like with like
         return first
-    return min(first, compare(workload, both, "compiled", arguments.rounds, folder), key=lambda each: each.speed)
+    return min(first, beside("compiled", arguments.rounds), key=lambda each: each.speed)
 
 
 def main() -> None:
@@ -98,16 +102,17 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, help="of a round")
     parser.add_argument("--peer", choices=["eager", "compiled"], help="rather than the quicker of the two")
+    parser.add_argument("--bf16", action="store_true", help="both in mixed precision, rather than fp32")
     parser.add_argument("--text", default="builtin:python_docs")
     parser.add_argument("--emotion", default="hub:dair-ai/emotion:train", help="or a file of its rows")
     parser.add_argument("--dolly", default="hub:databricks/databricks-dolly-15k:train", help="or a file of its rows")
     parser.add_argument("--publish", action="store_true", help="write the table and the chart into docs/")
     arguments = parser.parse_args()
-    comparisons, peak = [], matmul_peak()
+    comparisons, peak = [], matmul_peak(arguments.bf16)
     for name in arguments.only:
         with scratch() as folder:
             comparisons.append(against_the_best(WORKLOADS[name], arguments, folder))
-        peak = max(peak, matmul_peak())
+        peak = max(peak, matmul_peak(arguments.bf16))
     text = f"{table(comparisons, peak)}\n\nOn {machine()}. The matmul peak is {peak / 1e9:.0f} GFLOP/s."
     print(text)
     if arguments.publish:
