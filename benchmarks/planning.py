@@ -5,10 +5,14 @@ step of each layout that `plan` lists, and the choice of `parallel=auto` with th
 """
 
 import argparse
+import shutil
 import statistics
 from pathlib import Path
 
 from common import NO_OUTPUT, idle_bytes, machine, plan, random_tokens, scratch, train
+from turns import in_turns, training
+
+from loomtrain.utils.files import cache_root
 
 COMMON = "data.val_dir=null", "trainer.accelerator=cpu", "trainer.max_epochs=-1", *NO_OUTPUT
 FULL, EAGER, FP32 = "model.activations_checkpoint_granularity=full", "compile.enabled=false", "precision=fp32"
@@ -41,7 +45,7 @@ TIME = {  # length, global batch, and the rest. Compiling every layout would tak
     "BERT classification, 4 layers": (128, 16, *BERT, "model.num_layers=4", EAGER),
     "Mixtral of 54M": (256, 8, *MIXTRAL, EAGER),
 }
-STEPS, WARM_UP = 6, 2
+STEPS, WARM_UP = 9, 2
 
 
 def data(folder: Path, length: int, batch: int) -> tuple[str, ...]:
@@ -64,13 +68,15 @@ def compare_time(folder: Path, runs: dict) -> None:
     print("| run | layout | predicted, s | measured, s | difference | above the quickest |\n|---|---|---|---|---|---|")
     for name, (length, batch, *words) in runs.items():
         words += [*data(folder, length, batch), *TWO, "parallel=auto", f"trainer.max_steps={STEPS}"]
-        report, rows = plan(*words), []
+        shutil.rmtree(cache_root() / "rates", ignore_errors=True)  # the machine's speed may have drifted since
+        report = plan(*words)
         chosen = {"layout": f"**{report['layout']}** (auto)", "overrides": [], "step_seconds": report["step_seconds"]}
-        for each in [chosen, *(each for each in report["layouts"] if each["step_seconds"] != report["step_seconds"])]:
-            steps = train(folder, *words, *each["overrides"], "trainer.log_every_n_steps=1")[1][WARM_UP:]
-            rows.append(
-                (each["layout"], each["step_seconds"], statistics.median(step["step_seconds"] for step in steps))
-            )
+        layouts = [chosen, *(each for each in report["layouts"] if each["step_seconds"] != report["step_seconds"])]
+        runners = in_turns(folder, *(training(*words, *each["overrides"]) for each in layouts))
+        rows = [
+            (each["layout"], each["step_seconds"], statistics.median(runner.seconds[WARM_UP:]))
+            for each, runner in zip(layouts, runners, strict=True)
+        ]
         quickest = min(measured for *_, measured in rows)
         for layout, planned, measured in rows:
             shares = f"{planned / measured - 1:+.0%} | {measured / quickest - 1:.0%}"

@@ -1,4 +1,4 @@
-"""All-gather and reduce-scatter on the CPU, through shared memory and through gloo."""
+"""All-gather, reduce-scatter and all-to-all on the CPU, through shared memory and through gloo."""
 
 import os
 import time
@@ -22,6 +22,7 @@ def exchanged(run, stop):
         parts = rows * ramp * (group.rank + 1)
         time.sleep(0.05 * (group.rank == turn % 3))
         right.append(torch.equal(collectives.reduce_scatter(parts), 6 * (group.rank + 1) * ramp))
+        right.append(torch.equal(collectives.all_to_all(parts + rows), rows * ramp * (group.rank + 1) + group.rank + 1))
         collectives.start_reduce_scatter(parts)()
         collectives.all_gather(parts)
         right.append(torch.equal(parts, 6 * rows * ramp))

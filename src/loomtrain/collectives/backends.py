@@ -41,6 +41,12 @@ class Collectives:
         _reduce_scatter(mine.view(-1), parts.view(-1), group=self.group.handle)
         return mine
 
+    def all_to_all(self, parts: Tensor) -> Tensor:
+        """Row i goes to rank i, and the result's row i comes from there."""
+        received = torch.empty_like(parts)
+        dist.all_to_all_single(received, parts, group=self.group.handle)
+        return received
+
 
 class PortableCollectives(Collectives):
     """Vendors' compilers do not allow a collective's input to lie within its output."""
@@ -70,6 +76,4 @@ class GlooCollectives(Collectives):
         return dist.all_reduce(parts, group=self.group.handle, async_op=True).wait
 
     def reduce_scatter(self, parts: Tensor) -> Tensor:
-        received = torch.empty_like(parts)
-        dist.all_to_all_single(received, parts, group=self.group.handle)
-        return received.sum(0)
+        return self.all_to_all(parts).sum(0)

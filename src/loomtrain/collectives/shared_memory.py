@@ -86,6 +86,14 @@ class SharedMemoryCollectives(Collectives):
     def reduce_scatter(self, parts: Tensor) -> Tensor:
         return self._sum_into(torch.empty_like(parts[0]), parts)
 
+    def all_to_all(self, parts: Tensor) -> Tensor:
+        rows, received = parts.view(self.size, -1), torch.empty_like(parts)
+        for part, slots in self._turns(rows, self.size):
+            slots[self.rank] = rows[:, part]
+            self._barrier()
+            received.view(self.size, -1)[:, part] = slots[:, self.rank]
+        return received
+
     def _sum_into(self, mine: Tensor, parts: Tensor) -> Tensor:
         rows = parts.view(self.size, -1)
         for part, slots in self._turns(rows, self.size):

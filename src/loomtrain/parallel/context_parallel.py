@@ -13,7 +13,7 @@ from torch.nn import functional
 from loomtrain.kernels import Attend
 from loomtrain.models.parallelism import ContextParallel
 from loomtrain.parallel.mesh import Mesh
-from loomtrain.parallel.tokens import GroupOfTokens, all_to_all, with_gradient
+from loomtrain.parallel.tokens import GroupOfTokens, with_gradient
 from loomtrain.utils.transfer import to_device
 
 
@@ -51,10 +51,9 @@ class Ulysses(GroupOfTokens, ContextParallel):
         return with_gradient(parts, self._all_to_all, self._all_to_all)
 
     def _all_to_all(self, parts: Tensor) -> Tensor:
-        """Row i goes to rank i, and the result's row i comes from there."""
         if self.portable:  # XLA's own all-to-all spans all ranks
             return self.gathered(parts[None]).index_select(1, self._rank(parts.device))[:, 0]
-        return all_to_all(self.group, [1] * self.size, [1] * self.size, parts)
+        return self.collectives.all_to_all(parts.contiguous())
 
     def _rank(self, device: torch.device) -> Tensor:
         """As data, so that all ranks run one graph."""

@@ -4,12 +4,22 @@ from functools import partial
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from loomtrain.collectives.group import Group
 from loomtrain.models.parallelism import ExpertParallel, RunExperts
 from loomtrain.parallel.mesh import Mesh
-from loomtrain.parallel.tokens import GroupOfTokens, all_to_all, with_gradient
+from loomtrain.parallel.tokens import GroupOfTokens, with_gradient
 from loomtrain.utils.transfer import to_device
+
+
+def all_to_all(group: Group, sent: list[int], received: list[int], rows: Tensor) -> Tensor:
+    """`sent` and `received` count the rows for each rank."""
+    result = rows.new_empty(sum(received), *rows.shape[1:])
+    if type(rows) is Tensor:  # a run on fake tensors has no other ranks
+        dist.all_to_all_single(result, rows.contiguous(), received, sent, group=group.handle)
+    return result
 
 
 class AllToAllExperts(ExpertParallel):

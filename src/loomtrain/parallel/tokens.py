@@ -27,14 +27,6 @@ def with_gradient(x: Tensor, forward: Callable[[Tensor], Tensor], backward: Call
     return _WithGradient.apply(x, forward, backward)
 
 
-def all_to_all(group: Group, sent: list[int], received: list[int], rows: Tensor) -> Tensor:
-    """`sent` and `received` count the rows for each rank."""
-    result = rows.new_empty(sum(received), *rows.shape[1:])
-    if type(rows) is Tensor:  # a run on fake tensors has no other ranks
-        dist.all_to_all_single(result, rows.contiguous(), received, sent, group=group.handle)
-    return result
-
-
 class GroupOfTokens(TokenParallel):
     def __init__(self, mesh: Mesh, group: Group, reduce_in_fp32: bool = False) -> None:
         self.group, self.size, self.reduce_in_fp32 = group, group.size, reduce_in_fp32

@@ -47,6 +47,9 @@ class _FakeCollectives(Collectives):
     def reduce_scatter(self, parts: Tensor) -> Tensor:
         return parts[0].clone()
 
+    def all_to_all(self, parts: Tensor) -> Tensor:
+        return parts.clone()
+
 
 class _FakeMesh(Mesh):
     def _new_store_group(self) -> Group:

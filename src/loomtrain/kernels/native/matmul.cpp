@@ -30,8 +30,10 @@ void copy_down(Rows<T> from, Matrix to, long depth, long columns) {
     for (long row = 0; row < depth; row += 2)
         for (long i = 0; i < columns; i += LANES) {
             __builtin_prefetch(from(row + 8, i)), __builtin_prefetch(from(row + 9, i));
+            Floats upper = load(from(row, i), columns - i);
             Floats lower = row + 1 < depth ? load(from(row + 1, i), columns - i) : Floats{};
-            Packing<PACK_OF<T>>::down(to, row, i, load(from(row, i), columns - i), lower);
+            if constexpr (PACK_OF<T> == 2) store(to(row / 2, i), Floats(Words(upper) >> 16 | Words(lower)));  // exact
+            else Packing<1>::down(to, row, i, upper, lower);
         }
 }
 
@@ -112,19 +114,20 @@ void part(const Product& p, long top, long bottom, long left, long right) {
     Rows<Bf16> rounded{static_cast<Bf16*>(p.c), p.c_down};
     long wide = round_up(divided(right - left, divided(right - left, COLUMNS)), STRIP);  // blocks of equal size
     long deep = round_up(divided(p.depth, divided(p.depth, DEPTH * PACK_OF<T>)), LANES * PACK_OF<T>);
-    for (; left < right; left += wide) {
-        Matrix sums = p.c_bf16 ? unrounded(bottom - top, wide + LINE) : c.from(top, left);
+    bool keeps = deep < p.depth;  // whether a band's sums must wait for a further block
+    Matrix waiting = p.c_bf16 ? unrounded(keeps ? bottom - top : ROWS, wide + LINE) : c;
+    for (; left < right; left += wide)
         for (long first = 0; first < p.depth; first += deep) {
             long columns = std::min(wide, right - left), depth = std::min(deep, p.depth - first);
             copy_strips(p, static_cast<T*>(p.b) + first * p.b_down + left * p.b_across, depth, columns, strips);
             for (long row = top; row < bottom; row += ROWS) {
                 T* a = static_cast<T*>(p.a) + row * p.a_down + first * p.a_across;
                 long rows = std::min(ROWS, bottom - row);
-                band(p, a, strips, first || p.add ? ADD : SET, sums.from(row - top), rows, depth, columns);
-                if (p.c_bf16 && first + deep >= p.depth) round(sums.from(row - top), rounded.from(row, left), rows, columns);
+                Matrix sums = p.c_bf16 ? waiting.from(keeps ? row - top : 0) : c.from(row, left);
+                band(p, a, strips, first || p.add ? ADD : SET, sums, rows, depth, columns);
+                if (p.c_bf16 && first + deep >= p.depth) round(sums, rounded.from(row, left), rows, columns);
             }
         }
-    }
 }
 
 }  // namespace

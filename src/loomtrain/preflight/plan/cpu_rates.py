@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
+from statistics import median
 
 import torch
 
@@ -17,6 +18,7 @@ from loomtrain.preflight.speed import Stopwatch
 from loomtrain.tasks.base import Task
 from loomtrain.utils.files import cached
 
+_ROUNDS = 7  # a shared machine's speed changes from one moment to the next
 _SUSTAINED = 0.9  # of the best rate on tensors that are already in the CPU's cache
 _PASSES_A_BYTE_SENT = 6  # over memory, into the ranks' shared slots and out of them
 
@@ -27,7 +29,8 @@ def measured(hardware: Hardware, task: Task, dtype: torch.dtype) -> Hardware:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads, length = torch.get_num_threads(), min(task.seq_length, 2048)
     at_once = max(1, min(ranks, cores // threads))
-    rows = 128 if model.experts else 512  # an expert gets a part of the tokens
+    tokens = task.seq_length * task.config.data.global_batch_size // ranks
+    rows = min(max(64, tokens * model.experts_per_token // model.experts if model.experts else tokens), 512)
     linear = rows, min(model.hidden_size, 1024), min(model.expert_size if model.experts else model.ffn_size, 2048)
     attention = (
         [length] * max(1, 512 // length),
@@ -40,7 +43,11 @@ def measured(hardware: Hardware, task: Task, dtype: torch.dtype) -> Hardware:
     def of_a_rank(_: int) -> list[float]:
         torch.set_num_threads(threads)
         watch = Stopwatch(device, dtype, 1, time.thread_time)  # which other programs' load hardly changes
-        return [watch.linear_rate(*linear), watch.attention_rate(*attention), watch.memory_rate(1 << 26)]
+        rounds = [
+            (watch.linear_rate(*linear), watch.attention_rate(*attention), watch.memory_rate(1 << 26))
+            for _ in range(_ROUNDS)
+        ]
+        return [median(each) for each in zip(*rounds, strict=True)]
 
     def measure(folder: Path) -> None:
         with ThreadPoolExecutor(min(at_once, 16)) as pool:

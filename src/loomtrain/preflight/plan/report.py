@@ -127,7 +127,7 @@ class Report:
         step, speed = figures["step_seconds"], f"{figures['tokens_per_second']:,.0f} tokens/s, MFU {figures['mfu']:.0%}"
         lines = [f"Predicted from {self.source}: {_duration(step)} per step, {speed}."]
         for name, seconds in sorted(self.planner.time(choice).items(), key=lambda part: -part[1]):
-            lines += [f"  {name:17}{_bar(seconds / step)} {seconds / step:4.0%}"] * (seconds / step >= 0.005)
+            lines += [f"  {name:19}{_bar(seconds / step)} {seconds / step:4.0%}"] * (seconds / step >= 0.005)
         if not self.planner.task.full_length:
             lines.append("Every example is taken to have the full length, so shorter ones take less time.")
         if steps := trainer.max_steps:

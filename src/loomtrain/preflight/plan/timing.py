@@ -16,6 +16,8 @@ Seconds = dict[str, float]  # by what they are spent on
 # The host's seconds for a block's forward and backward pass, for the rest of a micro-batch, and for a step.
 _COMPILED_BLOCK, _EAGER_BLOCK, _MICRO_BATCH, _STEP = 1.2e-3, 2.2e-3, 2.5e-3, 3e-3
 _LATENCY, _CPU_LATENCY = 10e-6, 100e-6  # of a collective, for each doubling of its ranks
+_GLOO_LATENCY = 2e-3  # of an exchange through its sockets, whose threads must wait for a core
+_STRAGGLING = 0.1  # of their arithmetic, for CPU ranks that meet in every layer: each time, one of them is late
 _UPDATE_BYTES = 45  # for a weight: the norms, clipping, AdamW and rounding
 _LOGIT_BYTES = 50
 _AFTER_ATTENTION = 0.8  # of a block's work
@@ -61,6 +63,10 @@ class Timing:
         host = held.layers * block * (1.3 if self.choice.recompute == "full" else 1) + _MICRO_BATCH
         work = sum(seconds.values())
         seconds |= self._exchanges(held)
+        if self.hardware.is_cpu:
+            layout = self.choice.layout
+            seconds["expert parallel"] += (layout.ep > 1) * held.layers * 7 * _GLOO_LATENCY
+            seconds["waiting for a rank"] = (layout.tp * layout.cp * layout.ep > 1) * _STRAGGLING * work
         seconds["Python"] = host if self.hardware.is_cpu else max(0, host - sum(seconds.values()))
         seconds["data parallel"] = self._exposed(self._data_parallel(held)[0], work)
         return seconds
