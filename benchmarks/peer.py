@@ -1,6 +1,7 @@
 """Hugging Face `Trainer` on a benchmark's workload. Like loomtrain, it writes a line a step."""
 
 import json
+import os
 import resource
 import sys
 import time
@@ -25,7 +26,7 @@ class Clock(transformers.TrainerCallback):
         self.ended = time.perf_counter()
 
     def on_log(self, args, state, control, logs, **_) -> None:
-        if "loss" in logs:
+        if "loss" in logs and state.is_world_process_zero:
             before, self.ended = self.ended, time.perf_counter()
             with self.metrics.open("a") as file:
                 print(json.dumps({"step_seconds": self.ended - before, "reduced_train_loss": logs["loss"]}), file=file)
@@ -59,7 +60,8 @@ def main(job: dict, out: Path) -> None:
         out,
         num_train_epochs=1,
         per_device_train_batch_size=job["micro_batch"],
-        gradient_accumulation_steps=job["batch"] // job["micro_batch"],
+        gradient_accumulation_steps=job["batch"] // job["micro_batch"] // int(os.environ.get("WORLD_SIZE", 1)),
+        ddp_find_unused_parameters=False,
         learning_rate=job["rate"],
         lr_scheduler_type="constant",
         optim="adamw_torch_fused",

@@ -87,6 +87,16 @@ def test_ragged_texts_need_no_graph_after_compiling_ahead_and_resume_exactly(zoo
     assert_identical(tensors("run/checkpoints/step-5"), tensors("ahead/checkpoints/step-5"))
 
 
+def test_the_loss_over_a_large_vocabulary_is_compiled_ahead_for_each_size_of_shard(zoo):
+    model = zoo.config("llama"), *zoo.from_seed("llama"), "model.vocab_size=10001", "model.num_layers=1"
+    words = *model, *ON, "parallel=tp2", "data.val_dir=null"
+    assert "the loss" in command("compile", *words)
+    trained("run", *words)
+    assert (summary("run")["graphs_compiled"], summary("run")["graphs_from_cache"]) == (0, 2 * (4 + 1))
+    trained("plain", *words, "compile.enabled=false")
+    assert_rounding(tensors("run/checkpoints/step-5"), tensors("plain/checkpoints/step-5"))
+
+
 @pytest.mark.slow
 def test_lengths_on_both_sides_of_the_compilers_thresholds_in_three_dimensions(zoo, tmp_path):
     name = "bert_classes"
@@ -214,7 +224,7 @@ def unlike_layers_and_ranks():
 def units_of(*words, ranks):
     config = load_config(words[0], words[1:])
     target = precompile.Target(config, task_of(config), layout_of(config, ranks), Cpu(config), ranks)
-    return {(unit.half.name, unit.layer, *sorted(places)) for unit, places in precompile.survey(target)[0].items()}
+    return {(unit.region.name, unit.layer, *sorted(places)) for unit, places in precompile.survey(target)[0].items()}
 
 
 def test_each_kind_of_layer_and_of_shard_is_compiled_and_no_other():
@@ -226,7 +236,7 @@ def test_each_kind_of_layer_and_of_shard_is_compiled_and_no_other():
     model = {"model_type": "modernbert", "hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 5}
     config = {"task": "masked_lm", "model": {"model_config": model}, "data": {"seq_length": 16}}
     halves = ("pre_attention", 0), ("pre_attention", 1), ("post_attention", 0), ("post_attention", 4)
-    assert units_of(config, ranks=1) == {(*half, (0, 0)) for half in halves}
+    assert units_of(config, ranks=1) == {(*region, (0, 0)) for region in (*halves, ("exponentiate", 4))}
 
 
 @pytest.mark.slow

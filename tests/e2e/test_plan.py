@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import torch
@@ -75,7 +76,7 @@ def test_an_impossible_layout_is_explained_and_those_that_work_are_listed():
     assert times == sorted(times)
     text = command("plan", *words, *report["layouts"][0]["overrides"])
     assert f"{times[0]:.1f} s per step" in text and f"10,000 steps take {times[0] / 8.64:.1f} days" in text
-    assert "It fits" in text and "matrix products  █" in text
+    assert "It fits" in text and re.search("matrix products +█", text)
 
 
 @pytest.mark.slow

@@ -62,9 +62,10 @@ def cuda_rank(config, ranks, rank, place="meta"):
         dist.destroy_process_group()
 
 
-def training_step_of(run):
+def training_step_of(run, on_next_batch):
     """The LightningModule's, with no Trainer around it."""
     module.set_validation = lambda *_: None
+    run.training_batch = lambda _: on_next_batch()
     step = module.Module(run, TrainState(), bool, None)
     step.optimizers, step._log, step.trainer = lambda: run.optimizer, bool, SimpleNamespace(should_stop=False)
     return lambda batches: step.training_step(batches, 0)

@@ -39,7 +39,7 @@ def waits_of(configs):
         for rank in (0, 7):  # of the first stage and of the last
             with cuda_rank(config, 8, rank) as run:
                 assert run.dtype == torch.bfloat16
-                step = training_step_of(run)
+                step = training_step_of(run, on_next_batch=lambda: watch.events.append("next batch"))
                 for _ in range(2):  # the first makes the optimizer's state
                     with Watch() as watch, WatchConstructors(watch.events):
                         step([fake_batch(run, tokens) for tokens in (LENGTH + 5, LENGTH)])
@@ -50,12 +50,12 @@ def waits_of(configs):
     return found
 
 
-def test_the_host_waits_once_a_step_after_launching_the_update_in_every_task(zoo):
+def test_the_host_waits_once_a_step_after_launching_the_update_and_making_the_next_batch_in_every_task(zoo):
     found = in_a_process(waits_of, config_of_each_task(zoo, *ON_CUDA, *layout(2, 2), f"{PARALLEL}.zero1=true"))
     for task in CASES:
         for rank in (0, 7):
-            (*before, last), validation = found[task, rank]
-            assert (set(before), last, validation) == ({"update"}, "read", ["read"]), task
+            (*before, then, last), validation = found[task, rank]
+            assert (set(before), then, last, validation) == ({"update"}, "next batch", "read", ["read"]), task
     with_cudnn = [task for task in CASES if found[task]]
     assert with_cudnn == ["CausalLM", "MegatronLM", "MaskedLM"], "it is for windows of text, which have one shape"
 

@@ -12,7 +12,7 @@ from helpers.native import instructions, needs_native  # noqa: F401
 from helpers.oracle import assert_rounding
 from torch.utils.checkpoint import checkpoint
 
-from loomtrain.compilation.blocks import compile_half
+from loomtrain.compilation.regions import compile_region
 from loomtrain.config import Config
 from loomtrain.data.batch import StaticShape
 from loomtrain.devices.cpu import Cpu
@@ -192,7 +192,7 @@ def test_compiled_dropout_draws_anew_and_keeps_each_mask_for_the_backward_pass(t
         return dropout(x[0], 0.25), dropout(x[1], 0.25), checkpoint(dropout, x[2], 0.25, use_reentrant=False)
 
     device, x = Cpu(Config()), torch.ones(3, 99_999, requires_grad=True)
-    compiled, results = compile_half(device, three), []
+    compiled, results = compile_region(device, three), []
     for seed in (0, 0, 1):
         device.seed(seed)
         out = torch.stack(compiled(x))

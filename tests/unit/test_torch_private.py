@@ -6,7 +6,7 @@ import pytest
 import torch
 from helpers.processes import Process, on_ranks
 
-from loomtrain.compilation.blocks import BlockHalf
+from loomtrain.compilation.regions import Region
 from loomtrain.utils import torch_private
 
 
@@ -88,5 +88,5 @@ def test_the_typical_length_lies_on_the_real_ones_side_of_inductors_threshold():
     assert f"chunk_size = {limit}" in (Path(torch.__file__).parent / "_inductor/codegen/cpp.py").read_text()
     for ranks in (1, 2, 3, 32):
         for tokens in (2, limit // ranks, limit // ranks + 1, limit, limit + 1, 10 * limit):
-            typical = BlockHalf("post_attention", True, ranks).typical(tokens)
+            typical = Region("post_attention", True, ranks).typical(tokens)
             assert (typical > limit, typical * ranks > limit) == (tokens > limit, tokens * ranks > limit)

@@ -95,7 +95,7 @@ def _problems(config: Config) -> list[str]:
 def _table(
     target: "Target", ranks_of: "dict[CompileUnit, set[tuple[int, int]]]", results: "dict[CompileUnit, Compiled]"
 ) -> str:
-    rows, layout = [["graphs of a block", "ranks", "compiled", "cached", "seconds"]], target.layout
+    rows, layout = [["graphs", "ranks", "compiled", "cached", "seconds"]], target.layout
     for unit, places in ranks_of.items():
         pp_ranks, tp_ranks = map(set, zip(*places, strict=True))
         ranks = _spans(pp_ranks, layout.world_size // layout.pp)

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from loomtrain import models
-from loomtrain.compilation.blocks import Compiler, cache_for, wrap_block_halves
+from loomtrain.compilation.regions import Compiler, cache_for, wrap_regions
 from loomtrain.config import Config
 from loomtrain.config.derive import micro_batch_size_of, stages_of
 from loomtrain.data.batch import BatchShape, StaticShape
@@ -54,7 +54,7 @@ def build(config: Config, inputs: Inputs, mesh: Mesh) -> Run:
     device.expect_lengths(fixed=task.full_length and not task.packs)
     torch_private.recompute_elementwise(device.kernels.recompute_elementwise)
     if config.compile.enabled and device.compile_backend:
-        wrap_block_halves(model, shape, Compiler(config, cache_for(config, model, shape, mesh, dtype), mesh))
+        wrap_regions(model, shape, Compiler(config, cache_for(config, model, shape, mesh, dtype), mesh))
 
     clip = config.trainer.gradient_clip_val
     step = TrainStep(model, task, mesh, stages, buckets, optimizer, dtype, config.seed, clip)

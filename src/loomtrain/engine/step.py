@@ -16,6 +16,7 @@ from loomtrain.models.routing import routing_metrics, routing_size
 from loomtrain.optim.optimizers import LegacyAdamW
 from loomtrain.parallel.data_parallel import Buckets
 from loomtrain.parallel.mesh import Mesh
+from loomtrain.parallel.param_gather import ParamGather
 from loomtrain.parallel.pipeline_parallel import run_pipeline
 from loomtrain.tasks.base import Task
 from loomtrain.utils.rng import derive_seed
@@ -63,6 +64,9 @@ class TrainStep:
     previous: StepResult | None = None
     wants_save: bool = False  # this rank's clock says that a checkpoint is due
 
+    def __post_init__(self) -> None:
+        self.gather = ParamGather(self.buckets)
+
     def forward_backward(self, batches: list[MicroBatch], step: int, stop: Callable[[], bool] = bool) -> StepResult:
         """Leave in the buckets the clipped gradient of the global batch's mean loss."""
         self.buckets.start_step(len(batches))
@@ -99,8 +103,7 @@ class TrainStep:
         for bucket in self.buckets.trainable:
             bucket.master.grad = bucket.gradients[bucket.owned] if skips_by_itself or result.finite else None
         (step or self.optimizer.step)()
-        for bucket in self.buckets.trainable:
-            bucket.all_gather_params()
+        self.gather.after_update()
         self.mesh.device.mark_step()
 
     def evaluate(self, batches: list[MicroBatch], stop: Callable[[], bool] = bool) -> tuple[list[float], bool]:
@@ -163,5 +166,6 @@ class TrainStep:
                 sums.add_(self.task.flatten(loss))
             return loss.total
 
-        run_pipeline(self.mesh, len(batches), forward, lambda index: self.empty_activations(batches[index]))
+        with self.gather.during_passes():
+            run_pipeline(self.mesh, len(batches), forward, lambda index: self.empty_activations(batches[index]))
         return sums, routing

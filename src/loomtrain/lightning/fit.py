@@ -48,6 +48,8 @@ def _fit(
 ) -> dict[str, Any]:
     config, manager = run.config, run.config.exp_manager
     callbacks = user_callbacks(run, given)
+    if not callbacks:  # they may read the model's weights between steps
+        run.train_step.gather.overlap_with(run.model)
     if manager.create_checkpoint_callback:
         run.mesh.cpu.broadcast_object(checkpoints.refuse_foreign_folders)
     train_state, own = checkpoints.with_latest(partial(_start, run, directory, []))

@@ -2,7 +2,9 @@
 
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -48,6 +50,7 @@ class Module(LightningModule):
         self.sums = np.zeros(0)  # the flattened loss of the current or last validation
         self._sums_by_set: dict[str, np.ndarray] = {}
         self._step_ended = 0.0
+        self._training_batch = lru_cache(1)(run.training_batch)
         self._peak_flops = run.device.peak_bf16_flops() if run.dtype == torch.bfloat16 else None
 
     def configure_optimizers(self) -> Any:
@@ -56,7 +59,7 @@ class Module(LightningModule):
     def train_dataloader(self) -> Batches:
         sampler, step = self.run.sampler, self.train_state.step
         end = min(sampler.epoch_end(sampler.epoch(step)), self.run.total_steps)
-        return Batches(self.run.training_batch, range(step, end))
+        return Batches(self._training_batch, range(step, end))
 
     def val_dataloader(self) -> Batches:
         return Batches(self._validation_batch, range(len(self.run.validation_batches)))
@@ -73,6 +76,7 @@ class Module(LightningModule):
         logged = train_state.step % run.config.trainer.log_every_n_steps == 0 or train_state.step == run.total_steps
         if run.config.exp_manager.log_parameter_norm and logged:
             run.train_step.add_parameter_norm(result)
+        self._prepare_next_batch()
         self.interrupted = result.stop
         self._note_skip(result)
         if self.first_step_seconds is None:
@@ -106,6 +110,12 @@ class Module(LightningModule):
             scores = validation_scores(self.run.task, self._sums_by_set, self.run.validation_batches)
             self.train_state.validation = {"global_step": self.train_state.step, **scores}
             self._log(self.train_state.validation)
+
+    def _prepare_next_batch(self) -> None:
+        """While the device is still busy with this step."""
+        if self.train_state.step < self.run.total_steps:
+            with suppress(Exception):  # it is raised again when the batch is due, after this step has been saved
+                self._training_batch(self.train_state.step)
 
     def _note_skip(self, result: StepResult) -> None:
         train_state = self.train_state

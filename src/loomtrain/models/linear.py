@@ -46,10 +46,9 @@ class Linear(nn.Module):
 
 
 class ColumnParallelLinear(Linear):
-    shard_dims: ClassVar = {"weight": 0, "bias": 0, "lora_b": 0}
+    """It takes all tokens, so it is applied through `project`."""
 
-    def forward(self, x: Tensor, gathered: bool = False) -> Tensor:
-        return self.add_bias(self.matmul(x if gathered else self.tp.all_gather(x)))
+    shard_dims: ClassVar = {"weight": 0, "bias": 0, "lora_b": 0}
 
 
 class RowParallelLinear(Linear):
@@ -117,5 +116,9 @@ def attention_projections(
 
 def project(x: Tensor, *layers: ColumnParallelLinear) -> list[Tensor]:
     """Apply several column-parallel layers to one input, with one all-gather."""
-    x = layers[0].tp.all_gather(x)
-    return [layer(x, gathered=True) for layer in layers]
+    tp = layers[0].tp
+    if tp.gather_and_multiply is not None and all(layer.lora_a is None for layer in layers):
+        products = tp.gather_and_multiply(x, [layer.weight for layer in layers])
+        return [layer.add_bias(product) for layer, product in zip(layers, products, strict=True)]
+    x = tp.all_gather(x)
+    return [layer(x) for layer in layers]

@@ -13,6 +13,16 @@ from loomtrain.models.layers import meta_parameter
 from loomtrain.models.parallelism import NO_CP, TensorParallel
 
 
+@dataclass(frozen=True)
+class Softmax:
+    """Of a chunk. The gradient of a row's loss is `slopes * scale`, and `scale` is applied to smaller tensors."""
+
+    losses: Tensor
+    hits: Tensor  # whether the label has the highest logit
+    slopes: Tensor  # for the logits that this rank holds
+    scale: Tensor
+
+
 class VocabParallelLinear(VocabParallel):
     rows_per_chunk, cp, kernels = 256, NO_CP, Kernels()
 
@@ -22,6 +32,23 @@ class VocabParallelLinear(VocabParallel):
 
     def forward(self, hidden: Tensor) -> "Logits":
         return Logits(self.tp.all_gather(hidden), self)
+
+    def softmax(self, hidden: Tensor, labels: Tensor) -> Softmax:
+        logits = self.kernels.linear(hidden, self.weight, self.bias)
+        rows, here = self.locate(labels[:, None])
+        highest = self.tp.all_reduce_max(logits.amax(1, keepdim=True).float())
+        wanted = (logits.gather(1, rows) - highest) * here
+        slopes, total = self.exponentiate(logits, highest)
+        wanted, total = self.tp.all_reduce_sum(torch.stack([wanted, total]))
+        slopes.scatter_(1, rows, torch.where(here, (wanted.exp() - total).to(slopes.dtype), slopes.gather(1, rows)))
+        counts = labels != IGNORE
+        losses, hits = (total.log() - wanted)[:, 0] * counts, (wanted[:, 0] == 0) & counts
+        return Softmax(losses, hits, slopes, counts[:, None] / total)
+
+    def exponentiate(self, logits: Tensor, highest: Tensor) -> tuple[Tensor, Tensor]:
+        """Also gives each row's sum, in fp32. The logits are used up."""
+        powers = logits.float().sub_(highest).exp_()
+        return powers.to(logits.dtype), powers.sum(1, keepdim=True)
 
 
 @dataclass(frozen=True)
@@ -47,17 +74,6 @@ class Logits:
         return cp.all_gather_for_loss(local)
 
 
-def _softmax(hidden: Tensor, labels: Tensor, output: VocabParallelLinear) -> tuple[Tensor, Tensor, Tensor]:
-    """For one chunk: the probabilities of the rows held here, each label's loss, and whether it came first."""
-    logits = output.kernels.linear(hidden, output.weight, output.bias).float()
-    rows, here = output.locate(labels)
-    logits -= output.tp.all_reduce_max(logits.amax(1, keepdim=True))
-    wanted = logits.gather(1, rows[:, None])[:, 0] * here
-    wanted, total = output.tp.all_reduce_sum(torch.stack([wanted, logits.exp_().sum(1)]))
-    counts = labels != IGNORE
-    return logits.mul_((counts / total)[:, None]), (total.log() - wanted) * counts, (wanted == 0) & counts
-
-
 def _chunks(hidden: Tensor, output: VocabParallelLinear) -> list[slice]:
     """Of equal size: a last chunk of a few rows would still read the whole weight three times."""
     count = -(-len(hidden) // output.rows_per_chunk)
@@ -67,29 +83,23 @@ def _chunks(hidden: Tensor, output: VocabParallelLinear) -> list[slice]:
 class _Gradients:
     """Of the labels' losses, with respect to the hidden states, the weight and the bias; a chunk at a time."""
 
-    def __init__(self, hidden: Tensor, labels: Tensor, output: VocabParallelLinear) -> None:
-        self.hidden, self.labels, self.output = hidden, labels, output
+    def __init__(self, hidden: Tensor, output: VocabParallelLinear) -> None:
+        self.hidden, self.output = hidden, output
         self.d_hidden = torch.empty_like(hidden)
         self.d_weight: Tensor | None = None
         needs_grad = output.bias is not None and output.bias.requires_grad
         self.d_bias = hidden.new_zeros(len(output.weight), dtype=torch.float32) if needs_grad else None
 
-    def add(self, chunk: slice, probabilities: Tensor, factors: Tensor | None = None) -> None:
-        """`factors` weigh the chunk's losses. The probabilities are used up."""
-        rows, here = self.output.locate(self.labels[chunk])
-        d_logits = probabilities.scatter_add_(1, rows[:, None], -here[:, None].float())
-        if factors is not None:
-            d_logits *= factors[:, None]
+    def add(self, chunk: slice, softmax: Softmax, factors: Tensor | float = 1.0) -> None:
+        """`factors` is a column that weighs the chunk's losses."""
+        mm, slopes, scale = self.output.kernels.mm, softmax.slopes, softmax.scale * factors
+        mm(slopes, self.output.weight, self.d_hidden[chunk]).mul_(scale)
         if self.d_bias is not None:
-            self.d_bias += d_logits.sum(0)
-        d_logits = d_logits.to(self.hidden.dtype)
-        mm = self.output.kernels.mm
-        mm(d_logits, self.output.weight, self.d_hidden[chunk])
-        if not self.output.weight.requires_grad:
-            return
-        add = self.d_weight is not None
-        total = self.d_weight if add else torch.empty_like(self.output.weight, dtype=torch.float32)
-        self.d_weight = mm(d_logits.T, self.hidden[chunk], total, add)
+            mm(scale.to(slopes.dtype).T, slopes, self.d_bias[None], True)
+        if self.output.weight.requires_grad:
+            add = self.d_weight is not None
+            total = self.d_weight if add else torch.empty_like(self.output.weight, dtype=torch.float32)
+            self.d_weight = mm(slopes.T, (self.hidden[chunk] * scale).to(slopes.dtype), total, add)
 
     def all(self) -> tuple[Tensor | None, ...]:
         return self.d_hidden, self.d_weight, self.d_bias
@@ -100,13 +110,13 @@ class _CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, labels: Tensor, output: Any, grad: bool) -> Any:
-        gradients = _Gradients(hidden, labels, output) if grad else None
+        gradients = _Gradients(hidden, output) if grad else None
 
         def scored(chunk: slice) -> tuple[Tensor, Tensor]:
-            probabilities, losses, hits = _softmax(hidden[chunk], labels[chunk], output)
+            softmax = output.softmax(hidden[chunk], labels[chunk])
             if gradients:
-                gradients.add(chunk, probabilities)
-            return losses, hits
+                gradients.add(chunk, softmax)
+            return softmax.losses, softmax.hits
 
         losses, hits = zip(*map(scored, _chunks(hidden, output)), strict=True)
         ctx.gradients = gradients and gradients.all()
@@ -125,12 +135,12 @@ class _LogProbabilities(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, labels: Tensor, output: Any) -> Tensor:
         ctx.save_for_backward(hidden, labels)
         ctx.output = output
-        return -torch.cat([_softmax(hidden[chunk], labels[chunk], output)[1] for chunk in _chunks(hidden, output)])
+        return -torch.cat([output.softmax(hidden[chunk], labels[chunk]).losses for chunk in _chunks(hidden, output)])
 
     @staticmethod
     def backward(ctx: Any, d_scores: Tensor) -> tuple[Tensor | None, ...]:
         hidden, labels = ctx.saved_tensors
-        gradients = _Gradients(hidden, labels, ctx.output)
+        gradients = _Gradients(hidden, ctx.output)
         for chunk in _chunks(hidden, ctx.output):
-            gradients.add(chunk, _softmax(hidden[chunk], labels[chunk], ctx.output)[0], -d_scores[chunk])
+            gradients.add(chunk, ctx.output.softmax(hidden[chunk], labels[chunk]), -d_scores[chunk, None])
         return *gradients.all(), None, None

@@ -23,7 +23,7 @@ class MLP(Checkpointable):
         self.dropout = Dropout(a.ffn_dropout)
 
     def compute(self, x: Tensor) -> Tensor:
-        return self.down(self.dropout(self.activation(self.up(x))))
+        return self.down(self.dropout(self.activation(*project(x, self.up))))
 
 
 class GatedMLP(Checkpointable):

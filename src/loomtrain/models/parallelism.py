@@ -35,6 +35,9 @@ class TokenParallel:
 class TensorParallel(TokenParallel):
     """They share the tokens of one context-parallel rank, and gather them around each pair of sharded matrices."""
 
+    # Where there is one: an all-gather and the products with several weights, as a single operator.
+    gather_and_multiply: Callable[[Tensor, list[Tensor]], list[Tensor]] | None = None
+
 
 class ContextParallel(TokenParallel):
     """They meet only in attention, and in the loss."""

@@ -115,10 +115,15 @@ class Bucket:
 
     def all_gather_params(self) -> None:
         """Bring the model's weights up to date with every rank's master."""
+        if wait := self.start_all_gather_params():
+            wait()
+
+    def start_all_gather_params(self) -> Callable[[], Any] | None:
         if self.weights.dtype != self.master.dtype:
             self.weights[self.span] = self.master
         if self.zero1 and self.trainable:
-            self.zero1.all_gather(self.weights.view(self.data.size, -1))
+            return self.zero1.start_all_gather(self.weights.view(self.data.size, -1))
+        return None
 
 
 class Buckets:

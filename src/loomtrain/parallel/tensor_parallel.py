@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from loomtrain.models.parallelism import TensorParallel
+from loomtrain.parallel.column_products import column_products, run_on
 from loomtrain.parallel.mesh import Mesh
 from loomtrain.parallel.tokens import GroupOfTokens
 from loomtrain.utils import torch_private
@@ -42,6 +43,10 @@ class CustomOpSequenceParallel(GroupOfTokens, TensorParallel):
         global _active
         _active = self
         super().__init__(mesh, mesh.tp, reduce_in_fp32)
+        run_on(self, mesh.device.kernels.linear)
+
+    def gather_and_multiply(self, local_tokens: Tensor, weights: list[Tensor]) -> list[Tensor]:
+        return column_products(local_tokens, weights, self.size)
 
     def all_gather(self, local_tokens: Tensor) -> Tensor:
         if torch.compiler.is_compiling() and torch.is_grad_enabled():

@@ -52,15 +52,40 @@ class GroupOfTokens(TokenParallel):
     def all_reduce_max(self, values: Tensor) -> Tensor:
         return self.group.all_reduce(values, dist.ReduceOp.MAX)
 
-    # These two have no gradient.
+    # The rest have no gradient. Those that start a collective return what waits for its result.
 
     def gathered(self, x: Tensor) -> Tensor:
-        whole = x.new_empty(self.size * len(x), *x.shape[1:])
-        parts = whole.view(self.size, *x.shape)
-        parts[self.group.rank] = x
+        whole, parts = self._room_to_gather(x)
         self.collectives.all_gather(parts)
         return whole
 
     def scattered(self, x: Tensor) -> Tensor:
-        parts = (x.float() if self.reduce_in_fp32 else x).contiguous().unflatten(0, (self.size, -1))
-        return self.collectives.reduce_scatter(parts).to(x.dtype)
+        return self.collectives.reduce_scatter(self._parts_to_sum(x)).to(x.dtype)
+
+    def start_gather(self, x: Tensor) -> Callable[[], Tensor]:
+        whole, parts = self._room_to_gather(x)
+        return _after(self.collectives.start_all_gather(parts), lambda: whole)
+
+    def start_scatter(self, x: Tensor) -> Callable[[], Tensor]:
+        """`x` is used up."""
+        parts = self._parts_to_sum(x)
+        wait = self.collectives.start_reduce_scatter(parts)
+        return _after(wait, lambda: parts[self.group.rank].to(x.dtype, copy=True))
+
+    def _room_to_gather(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        whole = x.new_empty(self.size * len(x), *x.shape[1:])
+        parts = whole.view(self.size, *x.shape)
+        parts[self.group.rank] = x
+        return whole, parts
+
+    def _parts_to_sum(self, x: Tensor) -> Tensor:
+        return (x.float() if self.reduce_in_fp32 else x).contiguous().unflatten(0, (self.size, -1))
+
+
+def _after(wait: Callable[[], Any] | None, result: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def finish() -> Tensor:
+        if wait:
+            wait()
+        return result()
+
+    return finish

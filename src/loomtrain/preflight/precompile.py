@@ -12,14 +12,15 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from loomtrain.compilation.blocks import BlockHalf, cache_for, compile_half, use_cache, wrap_block_halves
 from loomtrain.compilation.cache import GraphCache
+from loomtrain.compilation.regions import LossRegion, Region, cache_for, compile_region, use_cache, wrap_regions
 from loomtrain.config import Config
 from loomtrain.config.derive import has_validation
 from loomtrain.config.layout import Layout
 from loomtrain.devices.base import Device
 from loomtrain.engine.run import Run
 from loomtrain.errors import RunError
+from loomtrain.models.lm_head import Logits
 from loomtrain.parallel.sharding import shape_of_slices
 from loomtrain.preflight.fake_run import fake_batch, fake_run, fake_shards, layer_kinds
 from loomtrain.tasks.base import Task
@@ -44,17 +45,19 @@ class Target:
 
 @dataclass(frozen=True)
 class CompileUnit:
-    """A half of a block in one mode. It makes several graphs: a backward one, and one for each class of lengths."""
+    """A region in one mode. It may make several graphs: a backward one, and one for each class of lengths."""
 
-    half: BlockHalf
+    region: Region
     training: bool
-    operations: str  # a digest: halves that run the same operations on the same shapes share their graphs
+    operations: str  # a digest: regions that run the same operations on the same shapes share their graphs
     layer: int = field(compare=False)  # one that runs it, and a rank that has that layer
     rank: int = field(compare=False)
 
     def __str__(self) -> str:
-        side = "before" if self.half.name == "pre_attention" else "after"
-        mode = ("training" if self.training else "validation") + ", any length" * self.half.varies
+        if isinstance(self.region, LossRegion):
+            return "the loss"
+        side = "before" if self.region.name == "pre_attention" else "after"
+        mode = ("training" if self.training else "validation") + ", any length" * self.region.varies
         return f"{side} attention, {mode}" + f", as in layer {self.layer}" * bool(self.layer)
 
 
@@ -95,7 +98,7 @@ def survey(target: Target) -> tuple[dict[CompileUnit, set[tuple[int, int]]], Gra
     alike: dict[tuple[Any, ...], list[int]] = {}
     for tp_rank in range(layout.tp):
         shards = fake_shards(task, layout.tp, tp_rank, device)
-        shapes = tuple(shape_of_slices(shard.slices) for shard in shards if shard.name.startswith("blocks."))
+        shapes = tuple(shape_of_slices(shard.slices) for shard in shards)
         alike.setdefault(shapes, []).append(tp_rank)
     kinds = layer_kinds(task.architecture, shards, last_differs=True)
     ranks_of: dict[CompileUnit, set[tuple[int, int]]] = defaultdict(set)
@@ -113,12 +116,12 @@ def compile_unit(target: Target, unit: CompileUnit) -> Compiled:
     with fake_run(target.config, target.task, target.layout, unit.rank, device) as run:
         # The compiler makes another graph where a length passes one of its thresholds.
         lengths = [run.shape.max_tokens]
-        while unit.half.varies and lengths[-1] > run.shape.padded(0):
+        while unit.region.varies and lengths[-1] > run.shape.padded(0):
             lengths.append(lengths[-1] // 2)
         calls = {
             tuple(map(len, inputs)): (eager, inputs)
             for met, eager, inputs in _calls(run, [unit.layer], lengths)
-            if (met.half, met.training) == (unit.half, unit.training)
+            if (met.region, met.training) == (unit.region, unit.training)
         }
     cache, eager = _cache(run), next(iter(calls.values()))[0]
     use_cache(cache)
@@ -128,12 +131,12 @@ def compile_unit(target: Target, unit: CompileUnit) -> Compiled:
 
     try:
         run.model.train(unit.training)
-        for _, alike in groupby(calls.values(), lambda call: unit.half.typical(len(call[1][0]))):
+        for _, alike in groupby(calls.values(), lambda call: unit.region.typical(len(call[1][0]))):
             torch.compiler.reset()  # a run may meet any class of lengths first, and tunes its graph for that one
-            compiled = compile_half(device, eager, torch_private.inductor_then(instead_of_running))
+            compiled = compile_region(device, eager, torch_private.inductor_then(instead_of_running))
             for _, inputs in alike:
                 with suppress(_Done), torch.set_grad_enabled(unit.training):
-                    compiled(*unit.half.mark(tuple(map(_real, inputs)) if unit.half.varies else inputs))
+                    compiled(*unit.region.mark(tuple(map(_real, inputs)) if unit.region.varies else inputs))
     except torch_private.compiler_error() as error:
         reason = str(error).strip().splitlines()[0]
         raise RunError(f"{reason}\nInstall a C++ compiler, or set compile.enabled=false.") from error
@@ -154,20 +157,25 @@ def _cache(run: Run) -> GraphCache:
 
 
 def _calls(run: Run, layers: list[int], lengths: list[int]) -> list[tuple[CompileUnit, Callable[..., Any], Any]]:
-    """What the halves of those layers are called with, for micro-batches of those lengths."""
+    """What the regions of those layers are called with, for micro-batches of those lengths."""
     model, seen = run.model, []
 
-    def note(half: BlockHalf, eager: Callable[..., Any], *inputs: Tensor) -> Any:
+    def note(region: Region, eager: Callable[..., Any], *inputs: Tensor) -> Any:
         with _Operations() as operations:
             result = eager(*inputs)
-        seen.append((CompileUnit(half, model.training, digest(operations.calls), layer, run.mesh.rank), eager, inputs))
+        unit = CompileUnit(region, torch.is_grad_enabled(), digest(operations.calls), layer, run.mesh.rank)
+        seen.append((unit, eager, inputs))
         return result
 
-    wrap_block_halves(model, run.shape, note)
+    wrap_regions(model, run.shape, note)
     validates = has_validation(run.config) or run.config.model_alignment_strategy.dpo  # for its reference
     for training, length, layer in product((True, False) if validates else (True,), lengths, layers):
         model.train(training)
         batch = fake_batch(run, length, targets=length)
         with torch.set_grad_enabled(training):
-            model(range(layer, layer + 1), run.train_step.empty_activations(batch).requires_grad_(training), batch)
+            x = run.train_step.empty_activations(batch).requires_grad_(training)
+            result = model(range(layer, layer + 1), x, batch)
+        if isinstance(result, Logits):
+            with torch.no_grad():
+                result.output.softmax(result.hidden[:2], batch.labels[:2])
     return seen

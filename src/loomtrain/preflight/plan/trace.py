@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from loomtrain.compilation.blocks import BlockHalf, wrap_block_halves
+from loomtrain.compilation.regions import Region, wrap_regions
 from loomtrain.config import Config
 from loomtrain.config.layout import Layout
 from loomtrain.config.schema import Compile
@@ -71,7 +71,7 @@ class Tracer:
             if self.portable and self.task.architecture.experts:  # then every expert computes every token
                 batch = replace(batch, static=StaticShape(len(batch.lengths), batch.lengths[0], 0, False, False))
             if self.config.compile.enabled:
-                wrap_block_halves(run.model, replace(run.shape, fixed=True, sparse_labels=False), _as_compiled)
+                wrap_regions(run.model, replace(run.shape, fixed=True, sparse_labels=False), _as_compiled)
             return _measure(run, block, layer, batch)
 
     def _ends(self, tp: int, tokens: int) -> tuple[Cost, Cost]:
@@ -92,7 +92,7 @@ class Tracer:
         return fake_run(config, task, layout, layout.rank(layer, 0, tp - 1), self.device)
 
 
-def _as_compiled(half: BlockHalf, eager: Callable[..., Any], *inputs: Tensor) -> Any:
+def _as_compiled(region: Region, eager: Callable[..., Any], *inputs: Tensor) -> Any:
     """The compiler keeps less for the backward pass than eager torch does. This backend chooses alike, and quickly."""
     torch_private.allow_many_graphs()
     return torch.compile(eager, backend="aot_eager_decomp_partition", fullgraph=True, dynamic=False)(*inputs)

@@ -1,4 +1,8 @@
-"""Compile the two halves of a block. All blocks share the result, so compile time does not grow with depth."""
+"""Compile a model by regions: the two halves of a block, and the loss's pass over the logits.
+
+All blocks share their graphs, so compile time does not grow with depth. The embedding stays eager: its compiled
+backward pass would add with atomics, in an order that changes from run to run.
+"""
 
 import os
 from collections.abc import Callable
@@ -7,25 +11,28 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from loomtrain.compilation.cache import GraphCache
 from loomtrain.config import Config
 from loomtrain.config.parse import to_plain
 from loomtrain.data.batch import BatchShape
 from loomtrain.devices.base import Device
+from loomtrain.families.family import Head
 from loomtrain.models import Model
+from loomtrain.models.lm_head import VocabParallelLinear
 from loomtrain.parallel.mesh import Mesh
 from loomtrain.utils import console, torch_private
 
 _LONG = torch_private.LONG_SUM
+_LARGE_VOCABULARY = 10_000  # below it, the loss takes less time than compiling it would
 _UNEVEN = "whether the shards differ in size"
 _BLOCK_FIELDS = """model_type hidden_size ffn_size heads kv_heads head_size activation norm_eps attention_bias mlp_bias
     hidden_dropout ffn_dropout"""
 
 
 @dataclass(frozen=True)
-class BlockHalf:
+class Region:
     name: str
     varies: bool  # in its number of tokens
     ranks: int  # that share the tokens
@@ -46,18 +53,35 @@ class BlockHalf:
         return _LONG if tokens <= _LONG else 2 * _LONG
 
 
-def wrap_block_halves(model: Model, shape: BatchShape, call: Callable[..., Any]) -> None:
-    """Make the blocks run `call(half, eager method, *inputs)` in place of each half."""
+class LossRegion(Region):
+    def typical(self, tokens: int) -> int:
+        """It has no sum over the tokens, so one graph serves any number of them."""
+        return _LONG // 4
+
+
+def wrap_regions(model: Model, shape: BatchShape, call: Callable[..., Any]) -> None:
+    """Make the model run `call(region, eager function, *inputs)` in place of each region."""
+
+    def wrap(module: nn.Module, region: Region) -> None:
+        setattr(module, region.name, partial(call, region, getattr(module, region.name)))
+
     for layer, block in model.blocks.items():
         last = int(layer) == model.architecture.layers - 1
         narrows = last and not (model.pools or model.architecture.layer_specs[-1].sparse)
         selects_labels = narrows and shape.sparse_labels and not shape.static
-        for name, varies in (("pre_attention", not shape.fixed), ("post_attention", selects_labels or not shape.fixed)):
-            half = BlockHalf(name, varies, shape.multiple)
-            setattr(block, half.name, partial(call, half, getattr(block, half.name)))
+        wrap(block, Region("pre_attention", not shape.fixed, shape.multiple))
+        wrap(block, Region("post_attention", selects_labels or not shape.fixed, shape.multiple))
+    for module in model.modules():
+        if isinstance(module, VocabParallelLinear) and compiles_loss(model, shape):
+            wrap(module, LossRegion("exponentiate", True, 1))
 
 
-def compile_half(device: Device, function: Callable[..., Any], backend: Any = None) -> Callable[..., Any]:
+def compiles_loss(model: Model, shape: BatchShape) -> bool:
+    """Not where shapes must be static, since the chunks of logits differ in size."""
+    return model.head_kind is Head.LM and model.architecture.vocab_size >= _LARGE_VOCABULARY and not shape.static
+
+
+def compile_region(device: Device, function: Callable[..., Any], backend: Any = None) -> Callable[..., Any]:
     torch_private.allow_many_graphs()
     backend = backend or device.compile_backend
     return torch.compile(function, backend=backend, fullgraph=device.fullgraph, dynamic=False)
@@ -82,7 +106,11 @@ def cache_for(config: Config, model: Model, shape: BatchShape, mesh: Mesh, dtype
         "LoRA": to_plain(config.model_alignment_strategy.peft),
         **{f"the model's {name}": getattr(model.architecture, name) for name in _BLOCK_FIELDS.split()},
     }
-    if model.architecture.ffn_size % mesh.tp.size or max(model.architecture.kv_heads, mesh.tp.size) % mesh.tp.size:
+    sharded = [model.architecture.ffn_size, max(model.architecture.kv_heads, mesh.tp.size)]
+    if compiles_loss(model, shape):
+        cache_key["the size of the vocabulary"] = model.architecture.vocab_size
+        sharded.append(model.architecture.vocab_size)
+    if any(size % mesh.tp.size for size in sharded):
         cache_key[_UNEVEN] = True
     return GraphCache(config.compiler_cache_url, cache_key)
 
@@ -101,15 +129,15 @@ class Compiler:
         self.backend = torch_private.watched_backend(name, self._agree) if name and self.tp.size > 1 else None
         self.compiled: dict[Any, Callable[..., Any]] = {}
 
-    def __call__(self, half: BlockHalf, eager: Callable[..., Any], *inputs: Tensor) -> Any:
+    def __call__(self, region: Region, eager: Callable[..., Any], *inputs: Tensor) -> Any:
         if not self.works:
             return eager(*inputs)
         if not self.compiled and self.uses_cache:
             use_cache(self.cache)
         if eager not in self.compiled:
-            self.compiled[eager] = compile_half(self.device, eager, self.backend)
+            self.compiled[eager] = compile_region(self.device, eager, self.backend)
         try:
-            result = self.compiled[eager](*half.mark(inputs))
+            result = self.compiled[eager](*region.mark(inputs))
         except torch_private.compiler_error() as error:
             self.works, reason = False, str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
             tell = console.log if self.device.local_rank else console.warn

@@ -1,0 +1,49 @@
+"""Bringing the model's weights up to date after an update: at once, or while the next forward pass runs."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from loomtrain.parallel.data_parallel import Bucket, Buckets
+from loomtrain.parallel.zero import Zero3Bucket
+
+
+class ParamGather:
+    def __init__(self, buckets: Buckets) -> None:
+        self.buckets = buckets
+        self._postponed: list[Bucket] = []  # in the order in which a forward pass needs them
+        self._stale = False
+        self._waits: dict[Bucket, Callable[[], Any] | None] = {}
+
+    def overlap_with(self, model: nn.Module) -> None:
+        """From now on, the model's weights are out of date between steps. Checkpoints read the masters."""
+        for bucket in reversed(self.buckets.trainable):
+            overlaps = bucket.zero1 and bucket.zero1.overlaps and not bucket.mesh.device.portable
+            self._postponed += [bucket] * bool(overlaps and not isinstance(bucket, Zero3Bucket))
+        bucket_of = {parameter: bucket for bucket in self._postponed for parameter in bucket.parameters}
+        for child in model.children():
+            for unit in child.children() if isinstance(child, nn.ModuleDict) else [child]:
+                if needed := [bucket_of[parameter] for parameter in unit.parameters() if parameter in bucket_of]:
+                    unit.register_forward_pre_hook(partial(self._wait_for, needed))
+
+    def after_update(self) -> None:
+        self._stale = True
+        for bucket in self.buckets.trainable:
+            if bucket not in self._postponed:
+                bucket.all_gather_params()
+
+    @contextmanager
+    def during_passes(self) -> Iterator[None]:
+        """Every rank must enter it, also one without examples."""
+        if self._stale:
+            self._waits, self._stale = {bucket: bucket.start_all_gather_params() for bucket in self._postponed}, False
+        yield
+        self._wait_for(self._postponed)
+
+    def _wait_for(self, buckets: list[Bucket], *_: Any) -> None:
+        for bucket in buckets:
+            if wait := self._waits.pop(bucket, None):
+                wait()
