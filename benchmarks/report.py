@@ -5,7 +5,6 @@ from pathlib import Path
 from statistics import median
 
 DOCS = Path(__file__).parents[1] / "docs"
-MARK = "<!-- written by versus_trainer.py -->"
 
 
 @dataclass(frozen=True)
@@ -78,8 +77,8 @@ def chart(comparisons: list[Comparison]) -> str:
     return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *parts, "</svg>\n"])
 
 
-def publish(text: str, comparisons: list[Comparison]) -> None:
-    page = DOCS / "benchmarks.md"
-    before, _, after = page.read_text().split(MARK)
-    page.write_text(f"{before}{MARK}\n\n{text}\n\n{MARK}{after}")
-    (DOCS / "versus-trainer.svg").write_text(chart(comparisons))
+def publish(text: str, comparisons: list[Comparison], precision: str) -> None:
+    page, mark = DOCS / "benchmarks.md", f"<!-- {precision}, written by versus_trainer.py -->"
+    before, _, after = page.read_text().split(mark)
+    page.write_text(f"{before}{mark}\n\n{text}\n\n{mark}{after}")
+    (DOCS / f"versus-trainer-{precision}.svg").write_text(chart(comparisons))

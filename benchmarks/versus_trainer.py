@@ -4,7 +4,7 @@ import argparse
 import json
 import sys
 import time
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +14,7 @@ from report import Comparison, publish, table
 from turns import Command, in_turns, training
 from workloads import LORA, WORKLOADS, Batches, Workload
 
-RATE = 1e-4
+RATE, SETTINGS = 1e-4, ["eager", "compiled"]
 AS_THE_PEER = (
     *("optim=adamw_linear", "model.optim.sched.name=constant", f"model.optim.lr={RATE}"),
     *("trainer.accelerator=cpu", "data.shuffle=false", "data.val_dir=null", "data.val_fraction=0"),
@@ -48,19 +48,9 @@ def peer(
     job = {name: getattr(workload, name) for name in ("kind", "model", "batch", "micro_batch")}
     job |= {"device": device, "bf16": bf16}
     rows = [example.tokenized for batch in batches for example in batch]
-    path = folder / "job.json"
+    path = folder / f"{setting}.json"
     path.write_text(json.dumps(job | {"rows": rows, "lora": LORA, "rate": RATE, "compiled": setting == "compiled"}))
     return lambda run: [sys.executable, str(Path(__file__).with_name("peer.py")), str(path), str(run)]
-
-
-def compare(
-    workload: Workload, both: tuple[Batches, Batches], bf16: bool, folder: Path, setting: str, rounds: int
-) -> Comparison:
-    our_batches, peer_batches = (workload.repeated(batches, rounds) for batches in both)
-    words = *our_words(workload, our_batches, folder), f"precision={'mixed_precision' if bf16 else 'fp32'}"
-    train(folder, *words, "trainer.max_steps=1")  # warms our caches; the peer's rows come tokenized
-    runners = in_turns(folder, training(*words), peer(workload, peer_batches, setting, folder, bf16=bf16))
-    return summed_up(workload, both, setting, rounds, runners)
 
 
 def summed_up(
@@ -88,12 +78,17 @@ def summed_up(
 
 
 def against_the_best(workload: Workload, arguments: argparse.Namespace, folder: Path) -> Comparison:
+    """Speed beside the peer's quicker setting, memory beside its leaner one, and start-up beside its first."""
     both = workload.batches(getattr(arguments, workload.data), arguments.steps or workload.steps)
-    beside = partial(compare, workload, both, arguments.bf16, folder)
-    first = beside(arguments.peer or "eager", arguments.rounds)
-    if arguments.peer or beside("compiled", 1).speed > first.speeds[0]:  # like with like
-        return first
-    return min(first, beside("compiled", arguments.rounds), key=lambda each: each.speed)
+    our_batches, peer_batches = (workload.repeated(batches, arguments.rounds) for batches in both)
+    words = *our_words(workload, our_batches, folder), f"precision={'mixed_precision' if arguments.bf16 else 'fp32'}"
+    train(folder, *words, "trainer.max_steps=1")  # warms our caches; the peer's rows come tokenized
+    peers = (peer(workload, peer_batches, setting, folder, bf16=arguments.bf16) for setting in arguments.peer)
+    ours, *others = in_turns(folder, training(*words), *peers)
+    pairs = zip(arguments.peer, others, strict=True)
+    found = [summed_up(workload, both, setting, arguments.rounds, [ours, theirs]) for setting, theirs in pairs]
+    closest = min(found, key=lambda each: each.speed)
+    return replace(closest, their_peak=min(each.their_peak for each in found), their_start=found[0].their_start)
 
 
 def main() -> None:
@@ -101,7 +96,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, help="of a round")
-    parser.add_argument("--peer", choices=["eager", "compiled"], help="rather than the quicker of the two")
+    parser.add_argument("--peer", nargs="+", choices=SETTINGS, default=SETTINGS)
     parser.add_argument("--bf16", action="store_true", help="both in mixed precision, rather than fp32")
     parser.add_argument("--text", default="builtin:python_docs")
     parser.add_argument("--emotion", default="hub:dair-ai/emotion:train", help="or a file of its rows")
@@ -116,7 +111,7 @@ def main() -> None:
     text = f"{table(comparisons, peak)}\n\nOn {machine()}. The matmul peak is {peak / 1e9:.0f} GFLOP/s."
     print(text)
     if arguments.publish:
-        publish(text, comparisons)
+        publish(text, comparisons, "bf16" if arguments.bf16 else "fp32")
 
 
 if __name__ == "__main__":

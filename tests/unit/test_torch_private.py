@@ -1,5 +1,6 @@
 """Each of these fails when torch moves the private API behind it. test_compile.py uses them for real."""
 
+import sys
 from pathlib import Path
 
 import pytest
@@ -74,6 +75,22 @@ def counted_compile(folder):
     backend = torch_private.inductor_then(lambda *_: ["not run"])
     weight = torch.ones(2, 2, requires_grad=True)
     return torch.compile(lambda x: x @ x, backend=backend)(weight), torch_private.graph_counts()
+
+
+def interpreters_started_to_choose_the_instructions():
+    from torch._inductor import cpu_vec_isa
+
+    started = []
+    sys.addaudithook(lambda event, details: started.append(details[0]) if event == "subprocess.Popen" else None)
+    torch_private.import_compiler()
+    torch_private.configure_inductor()
+    cpu_vec_isa.VecAVX2().check_build('extern "C" void nothing() {}')
+    return len(started) > 0, started.count(sys.executable)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older versions load the library in `check_build` itself")
+def test_no_interpreter_is_started_to_probe_the_instruction_set():
+    assert Process(interpreters_started_to_choose_the_instructions).wait().value == (True, 0)
 
 
 def test_the_backward_graph_is_compiled_ahead_and_counted(tmp_path):

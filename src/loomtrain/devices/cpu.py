@@ -6,6 +6,7 @@ import ctypes
 import os
 import sys
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from loomtrain.config import Config
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from loomtrain.collectives.group import Group
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 
 
 class Cpu(Device):
@@ -34,6 +36,11 @@ class Cpu(Device):
         self.portable = config.trainer.portable
         self.own_attention = config.compile.cpu_attention and not self.portable
 
+    def environment(self) -> dict[str, str]:
+        """Where the kernel gives huge pages only on request, torch then asks for them."""
+        on_request = _HUGE_PAGES.exists() and "[madvise]" in _HUGE_PAGES.read_text()
+        return {"THP_MEM_ALLOC_ENABLE": os.environ.get("THP_MEM_ALLOC_ENABLE", "1")} if on_request else {}
+
     def count(self) -> int:
         return 1
 
@@ -42,7 +49,10 @@ class Cpu(Device):
 
     def prepare_node(self, layout: Layout, local_ranks: int, is_rank: bool) -> None:
         from loomtrain.kernels import native
+        from loomtrain.utils.torch_private import import_compiler
 
+        if self.config.compile.enabled:
+            import_compiler()  # once, for all the processes that are forked from this one
         self.own_attention = self.own_attention and native.build()
 
     def setup(self, local_rank: int, local_ranks: int) -> None:

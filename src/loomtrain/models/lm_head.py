@@ -36,11 +36,12 @@ class VocabParallelLinear(VocabParallel):
     def softmax(self, hidden: Tensor, labels: Tensor) -> Softmax:
         logits = self.kernels.linear(hidden, self.weight, self.bias)
         rows, here = self.locate(labels[:, None])
+        places = torch.arange(len(rows), device=rows.device)[:, None], rows  # `scatter_` would copy bf16 logits
         highest = self.tp.all_reduce_max(logits.amax(1, keepdim=True).float())
-        wanted = (logits.gather(1, rows) - highest) * here
+        wanted = (logits[places] - highest) * here
         slopes, total = self.exponentiate(logits, highest)
         wanted, total = self.tp.all_reduce_sum(torch.stack([wanted, total]))
-        slopes.scatter_(1, rows, torch.where(here, (wanted.exp() - total).to(slopes.dtype), slopes.gather(1, rows)))
+        slopes[places] = torch.where(here, (wanted.exp() - total).to(slopes.dtype), slopes[places])
         counts = labels != IGNORE
         losses, hits = (total.log() - wanted)[:, 0] * counts, (wanted[:, 0] == 0) & counts
         return Softmax(losses, hits, slopes, counts[:, None] / total)

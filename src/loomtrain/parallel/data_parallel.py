@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from loomtrain.collectives.backends import Collectives
 from loomtrain.models.embedding import VocabParallelEmbedding
+from loomtrain.models.lm_head import VocabParallelLinear
 from loomtrain.parallel.mesh import Mesh
 from loomtrain.parallel.sharding import Placement, ReadChunk, Shard, TensorChunk, shape_of_slices
 from loomtrain.utils.arithmetic import round_up
@@ -148,6 +149,8 @@ class Buckets:
             for shard, parameter in zip(bucket.shards, bucket.parameters, strict=True):
                 for module, attribute in shard.holders:
                     setattr(module, attribute, parameter)
+                    if isinstance(module, VocabParallelLinear) and not mesh.device.portable:
+                        parameter.grad_dtype = None  # the loss sums it in fp32, so it need not pass through bf16
             if bucket.trainable:
                 self._register_hooks(bucket)
 

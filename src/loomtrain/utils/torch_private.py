@@ -1,5 +1,6 @@
 """Every use of a private torch API. Each has a test that fails when torch moves it."""
 
+import importlib
 import os
 import weakref
 from collections.abc import Callable
@@ -99,15 +100,24 @@ def recompute_elementwise(wanted: bool) -> None:
     functorch.ban_recompute_materialized_backward = not wanted
 
 
+def import_compiler() -> None:
+    """What the first `torch.compile` would import."""
+    for name in ("_inductor.compile_fx", "_dynamo.repro.after_dynamo"):
+        importlib.import_module(f"torch.{name}")
+
+
 def configure_inductor() -> None:
     from torch._functorch import config as functorch
     from torch._inductor import config as inductor
+    from torch._inductor.cpu_vec_isa import VecISA
 
     # A backward graph is otherwise compiled on first use, which compiling ahead never reaches.
     functorch.force_non_lazy_backward_lowering = True
     # That header takes seconds to build, is kept outside the cache, and is built even when every graph is a hit.
     inductor.cpp_cache_precompile_headers = os.environ.get("TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS") == "1"
     inductor.compile_threads = 1  # each rank would start a pool of workers, at a few hundred MB each
+    # It starts an interpreter for each instruction set, to see that a library loads. Our first graph shows that too.
+    VecISA._probe_load = lambda *_: True  # type: ignore[method-assign]
 
 
 def inductor_then(instead: Callable[..., Any]) -> Callable[..., Any]:
