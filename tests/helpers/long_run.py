@@ -35,7 +35,8 @@ def tensors(checkpoint):
     """With the frozen weights that a LoRA checkpoint leaves to its base."""
     checkpoint = Checkpoint(Folder(str(Path(checkpoint).absolute())))
     stored = {name: checkpoint.tensors.full_tensor(name) for name in checkpoint.tensors.index}
-    return {f"weights/{name}": checkpoint.weight(name) for name in checkpoint.weight_names()} | stored
+    frozen = checkpoint.base.found if checkpoint.base else ()
+    return {f"weights/{name}": checkpoint.weight(name) for name in frozen} | stored
 
 
 def saved(folder="run"):

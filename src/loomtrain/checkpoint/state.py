@@ -145,10 +145,6 @@ class Checkpoint:
         self.read_weights(TensorChunk(name, shape, full_slices(shape), tensor))
         return tensor.float()
 
-    def weight_names(self) -> list[str]:
-        stored = [name.removeprefix(WEIGHTS) for name in self.tensors.index if name.startswith(WEIGHTS)]
-        return list(dict.fromkeys([*stored, *(self.base.found if self.base else ())]))
-
     def has_weight(self, name: str) -> bool:
         return self._shape(name) is not None
 

@@ -104,12 +104,12 @@ class Timing:
         }
 
     def _exchanges(self, held: Parameters) -> Seconds:
-        """Of activations. Nothing hides them, since the next product needs them."""
+        """Of activations. None counts as hidden, though a GPU may hide part of TP's in the backward pass."""
         model, layout, again = self.task.architecture, self.choice.layout, self.choice.recompute == "full"
         tp, cp, stage = layout.tp, layout.cp, layout.world_size // layout.pp
         stream = self._tokens * model.hidden_size * self.width
-        # Two gathers and two scatters in each pass, and a compiled backward pass gathers its inputs again.
-        gathers = held.layers * (8 + 2 * self.task.config.compile.enabled + 4 * again) + 2 * (held.first + held.last)
+        # Two gathers and two scatters in each pass, and the backward pass gathers its inputs again.
+        gathers = held.layers * (10 + 4 * again) + 2 * (held.first + held.last)
         heads = self._heads[0] + max(self._heads[1], cp)
         around_attention = self._all_to_all(self._tokens * heads * model.head_size * self.width, cp, tp)
         routed = stream * (1 if self.hardware.portable else model.experts_per_token)
