@@ -10,10 +10,14 @@ struct Product {
 
 namespace {
 
-constexpr long STRIP = VECTORS * LANES, DEPTH = 256, COLUMNS = 8 * STRIP, ROWS = 96;  // of a block; DEPTH is in words
-constexpr long LINE = 16;                                                           // floats in a cache line
+constexpr long STRIP = VECTORS * LANES, ROWS = 96;
+constexpr long DEPTH = 768, BLOCK = 100 << 10;  // the most words that a block has in depth, and in all
+constexpr long LINE = 16;                         // floats in a cache line
 
 long divided(long count, long parts) { return (count + parts - 1) / parts; }
+
+template <class T>
+long strip_rows(long depth) { return round_up(divided(depth, PACK_OF<T>), LANES); }
 
 // These two make words of a factor. Each row is filled up with zeros to whole vectors.
 template <class T>
@@ -49,7 +53,7 @@ Matrix in_place(Rows<T> factor, long depth, long words) {
 template <class T>
 void copy_strips(const Product& p, T* b, long depth, long columns, Matrix strips) {
     static thread_local Room room;
-    for (long left = 0; left < columns; left += STRIP, strips = strips.from(DEPTH)) {
+    for (long left = 0; left < columns; left += STRIP, strips = strips.from(strip_rows<T>(depth))) {
         long wide = std::min(STRIP, columns - left);
         Rows<T> from{b + left * p.b_across, p.b_across == 1 ? p.b_down : p.b_across};
         if (p.b_across == 1) {
@@ -90,7 +94,7 @@ void band(const Product& p, T* a, Matrix strips, Result result, Matrix c, long r
         }
         for (long strip = 0, column = 0; column < columns; strip++, column += STRIP) {
             long wide = std::min(STRIP, columns - column);
-            Matrix tile = c.from(top, column), right = strips.from(strip * DEPTH);
+            Matrix tile = c.from(top, column), right = strips.from(strip * strip_rows<T>(depth));
             for (long i = 0; i < TALL * STRIP; i += LINE) __builtin_prefetch(tile(i / STRIP, i % STRIP), 1);
             for (long i = 0; !turned && strip < TALL && i < depth; i += LINE * PACK)
                 __builtin_prefetch(source(top + TALL + strip, i), 0, 2);
@@ -110,10 +114,12 @@ template <class T>
 void part(const Product& p, long top, long bottom, long left, long right) {
     if (top >= bottom || left >= right) return;
     static thread_local Room room, unrounded;
-    Matrix strips = room(COLUMNS / STRIP * DEPTH, STRIP), c{static_cast<float*>(p.c), p.c_down};
-    Rows<Bf16> rounded{static_cast<Bf16*>(p.c), p.c_down};
-    long wide = round_up(divided(right - left, divided(right - left, COLUMNS)), STRIP);  // blocks of equal size
+    // Blocks are of equal size, and as deep as they may be, since each in depth is a further pass over the result.
     long deep = round_up(divided(p.depth, divided(p.depth, DEPTH * PACK_OF<T>)), LANES * PACK_OF<T>);
+    long widest = std::min(BLOCK / strip_rows<T>(deep) / STRIP, 12L) * STRIP;
+    long wide = round_up(divided(right - left, divided(right - left, widest)), STRIP);
+    Matrix strips = room(BLOCK / STRIP, STRIP), c{static_cast<float*>(p.c), p.c_down};
+    Rows<Bf16> rounded{static_cast<Bf16*>(p.c), p.c_down};
     bool keeps = deep < p.depth;  // whether a band's sums must wait for a further block
     Matrix waiting = p.c_bf16 ? unrounded(keeps ? bottom - top : ROWS, wide + LINE) : c;
     for (; left < right; left += wide)
