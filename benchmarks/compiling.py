@@ -1,10 +1,12 @@
-"""What compiling ahead saves, and what it costs for a cluster's run: SmolLM2-135M's first step, and Llama-3-8B."""
+"""What compiling ahead saves, and what it costs for a cluster's run: two small models' first steps, and Llama-3-8B."""
 
 import os
 import statistics
 import subprocess
+import tempfile
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 from common import NO_OUTPUT, loomtrain, machine, random_tokens, scratch, train
@@ -22,32 +24,30 @@ def measured(*words: object) -> str:
     return f"{time.perf_counter() - started:.0f} s, {peak / 1e9:.2f} GB"
 
 
+def first_step(folder: Path, *words: str) -> str:
+    data = f"data.train_dir={random_tokens(folder, 8, 128)}", "data.val_dir=null", "data.val_fraction=0"
+    run = *words, *data, "data.seq_length=128", "data.global_batch_size=1", "trainer.max_steps=4", *NO_OUTPUT
+    cold, ahead = (f"compiler_cache_url={tempfile.mkdtemp(dir=folder)}" for _ in range(2))
+
+    def extra_seconds(cache: str) -> float:
+        first, *steady = (step["step_seconds"] for step in train(folder, *run, cache)[1])
+        return first - statistics.median(steady)
+
+    measured("compile", *run, ahead)
+    without, after = extra_seconds(cold), extra_seconds(ahead)
+    return f"{without:.1f} s more when cold, and {after:.1f} s after compiling ahead: {after / without:.0%}"
+
+
 def main() -> None:
     print(machine())
     with scratch() as folder:
-        data = f"data.train_dir={random_tokens(folder, 4, 128)}", "data.val_dir=null", "data.seq_length=128"
-        run = "smollm2_135m", *data, "data.global_batch_size=1", "trainer.max_steps=4", *NO_OUTPUT
-
-        def extra_seconds(cache: str) -> float:
-            first, *steady = (
-                step["step_seconds"] for step in train(folder, *run, f"compiler_cache_url={folder / cache}")[1]
-            )
-            return first - statistics.median(steady)
-
-        cold = extra_seconds("cold")
-        measured("compile", *run, f"compiler_cache_url={folder / 'ahead'}")
-        ahead = extra_seconds("ahead")
-        print(
-            f"the first step's extra time: {cold:.1f} s cold, {ahead:.1f} s after compiling ahead: {ahead / cold:.0%}"
-        )
-        print(
-            "compiling Llama-3-8B for 128 ranks:",
-            measured("compile", "hf_llama3_8B_config", f"compiler_cache_url={folder / '8b'}"),
-        )
-        print(
-            "planning Llama-3-70B for 1,024 ranks:",
-            measured("plan", "hf_llama3_70B_config", "trainer.num_nodes=32", "--hardware=trn1"),
-        )
+        print("SmolLM2-135M's first step:", first_step(folder, "smollm2_135m"), flush=True)
+        tiny = "quickstart", "parallel=tp2_pp2", "data.micro_batch_size=1"
+        print("a tiny Llama's under TP2 x PP2:", first_step(folder, *tiny), flush=True)
+        large = "hf_llama3_8B_config", f"compiler_cache_url={folder / '8b'}"
+        print("compiling Llama-3-8B for 128 ranks:", measured("compile", *large))
+        largest = "hf_llama3_70B_config", "trainer.num_nodes=32", "--hardware=trn1"
+        print("planning Llama-3-70B for 1,024 ranks:", measured("plan", *largest))
 
 
 if __name__ == "__main__":

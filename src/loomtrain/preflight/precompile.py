@@ -158,7 +158,8 @@ def _cache(run: Run) -> GraphCache:
 
 def _calls(run: Run, layers: list[int], lengths: list[int]) -> list[tuple[CompileUnit, Callable[..., Any], Any]]:
     """What the regions of those layers are called with, for micro-batches of those lengths."""
-    model, seen = run.model, []
+    model = run.model
+    seen: list[tuple[CompileUnit, Callable[..., Any], Any]] = []
 
     def note(region: Region, eager: Callable[..., Any], *inputs: Tensor) -> Any:
         with _Operations() as operations:

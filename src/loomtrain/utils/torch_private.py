@@ -117,7 +117,7 @@ def configure_inductor() -> None:
     inductor.cpp_cache_precompile_headers = os.environ.get("TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS") == "1"
     inductor.compile_threads = 1  # each rank would start a pool of workers, at a few hundred MB each
     # It starts an interpreter for each instruction set, to see that a library loads. Our first graph shows that too.
-    VecISA._probe_load = lambda *_: True  # type: ignore[method-assign]
+    VecISA._probe_load = lambda *_: True
 
 
 def inductor_then(instead: Callable[..., Any]) -> Callable[..., Any]:
