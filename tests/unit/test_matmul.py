@@ -20,7 +20,7 @@ def within_nans(rows, columns, turned, dtype):
 @pytest.mark.usefixtures("instructions")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_any_shape_and_layout_gives_the_product_with_any_number_of_threads(dtype):
-    chance, sizes = random.Random(0), (0, 1, 3, 4, 16, 17, 48, 64, 65, 96, 99, 256, 257, 530, 1025)
+    chance, sizes = random.Random(0), (0, 1, 3, 4, 16, 17, 48, 64, 65, 96, 99, 256, 257, 530, 1601)
     torch.manual_seed(0)
     for _ in range(80):
         (rows, depth, columns), add = chance.choices(sizes, k=3), chance.random() < 0.5
