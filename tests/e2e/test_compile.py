@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers.faults import fault
+from helpers.layouts import LORA
 from helpers.long_run import tensors
 from helpers.oracle import assert_identical, assert_rounding
 from helpers.processes import Process, command, gone, metrics, start, summary
@@ -18,6 +19,7 @@ from loomtrain import cli, devices, load_config
 from loomtrain.compilation.cache import GraphCache
 from loomtrain.config.derive import layout_of
 from loomtrain.devices.cpu import Cpu
+from loomtrain.engine.step import TrainStep
 from loomtrain.errors import INTERRUPTED
 from loomtrain.kernels import cpu_attention
 from loomtrain.preflight import precompile
@@ -110,6 +112,15 @@ def test_lengths_on_both_sides_of_the_compilers_thresholds_in_three_dimensions(z
     assert_as_plain("run", *words)
 
 
+@pytest.mark.slow
+def test_frozen_and_adapted_projections_compile_under_tensor_parallelism(zoo):
+    words = zoo.config("llama"), *ON, *LORA, "parallel=tp2"
+    command("compile", *words)
+    trained("run", *words)
+    assert summary("run")["graphs_compiled"] == 0 < summary("run")["graphs_from_cache"]
+    assert_as_plain("run", *words)
+
+
 def test_without_a_compiler_the_run_says_so_and_goes_on(zoo):
     words = "train", zoo.config("llama"), "parallel=dp2", "trainer.max_steps=2"
     result = Process(without_a_compiler, [*map(str, words), *ON, "exp_manager.explicit_log_dir=run"]).wait()
@@ -125,6 +136,24 @@ def test_tensor_parallel_ranks_fall_back_together_when_one_compiler_fails(zoo):
     assert result.status == 0 and "the compiler of rank 1 failed" in result.output, result.output
     command(*words, "exp_manager.explicit_log_dir=plain")
     assert_rounding(*([line["gradient_norm"] for line in metrics(run)] for run in ("run", "plain")))
+
+
+def test_a_tensor_parallel_rank_may_compile_again_alone(zoo):
+    words = "train", zoo.config("llama"), "parallel=tp2", "trainer.max_steps=2", "trainer.hang_timeout=40"
+    result = Process(with_one_forgetful_compiler, [*map(str, words), *ON, "exp_manager.explicit_log_dir=run"]).wait()
+    assert result.status == 0 and "uncompiled" not in result.output, result.output
+
+
+def with_one_forgetful_compiler(words):
+    update = TrainStep.optimizer_step
+
+    def update_and_forget(step, *arguments):
+        update(step, *arguments)
+        if step.mesh.rank == 1:
+            torch.compiler.reset()
+
+    Cpu.compile_backend, TrainStep.optimizer_step = "aot_eager", update_and_forget
+    return cli.main(words)
 
 
 def with_one_bad_compiler(words):

@@ -128,6 +128,8 @@ class Compiler:
         name = self.device.compile_backend  # one backend for all blocks, or torch would trace each of them anew
         self.backend = torch_private.watched_backend(name, self._agree) if name and self.tp.size > 1 else None
         self.compiled: dict[Any, Callable[..., Any]] = {}
+        self.met: set[tuple[str, bool]] = set()  # regions, with or without gradients
+        self.is_new = True  # the one that is being called
 
     def __call__(self, region: Region, eager: Callable[..., Any], *inputs: Tensor) -> Any:
         if not self.works:
@@ -136,6 +138,9 @@ class Compiler:
             use_cache(self.cache)
         if eager not in self.compiled:
             self.compiled[eager] = compile_region(self.device, eager, self.backend)
+        kind = region.name, torch.is_grad_enabled()
+        self.is_new = kind not in self.met
+        self.met.add(kind)
         try:
             result = self.compiled[eager](*region.mark(inputs))
         except torch_private.compiler_error() as error:
@@ -149,7 +154,12 @@ class Compiler:
         return result
 
     def _agree(self, error: Exception | None) -> None:
-        """A compiled block issues other collectives than an eager one, so tensor-parallel ranks fall back together."""
+        """A compiled block may issue other collectives than an eager one, so tensor-parallel ranks fall back together.
+
+        Only a region's first graph is sure to be compiled by all of them at once. Later, only failures meet here.
+        """
+        if error is None and not self.is_new:
+            return
         failed = self.tp.all_gather_object(error is not None or None)
         if any(failed) and error is None:
             raise RuntimeError(f"the compiler of rank {self.tp.ranks[failed.index(True)]} failed")

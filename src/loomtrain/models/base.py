@@ -49,7 +49,8 @@ class Block(Checkpointable):
         return self.post_attention(x, attended)
 
     def select(self, x: Tensor, kept: Tensor) -> Tensor:
-        return self.tp.local_tokens(self.cp.select(self.tp.all_gather(x), kept))
+        # A copy, since the compiler would make other graphs for a view whose offset differs by rank.
+        return self.tp.local_tokens(self.cp.select(self.tp.all_gather(x), kept)).clone()
 
 
 class Model(nn.Module):
