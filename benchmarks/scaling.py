@@ -9,7 +9,8 @@ from turns import in_turns, training
 
 # SmolLM2-135M, but for its 9 heads on 3 key heads, which two tensor-parallel ranks cannot share evenly.
 SHAPE = {"vocab_size": 49152, "num_attention_heads": 12, "num_key_value_heads": 4, "tie_word_embeddings": True}
-LAYOUTS = "dp2", "tp2", "pp2"
+LAYOUTS = {name: (f"parallel={name}",) for name in ("single", "dp2", "tp2", "pp2")}
+LAYOUTS["pp2, interleaved"] = "parallel=pp2", "distributed_strategy.virtual_pipeline_model_parallel_size=2"
 
 
 def main() -> None:
@@ -25,11 +26,9 @@ def main() -> None:
         job, sizes = Job(folder, "llama", 30, 576, 1536, **SHAPE), (arguments.length, arguments.batch)
         words = job.words(*sizes, BF16 if arguments.bf16 else FP32)
         if arguments.part == "layouts":
-            commands = (
-                training(*words, "data.micro_batch_size=1", f"parallel={each}") for each in ("single", *LAYOUTS)
-            )
+            commands = (training(*words, "data.micro_batch_size=1", *each) for each in LAYOUTS.values())
             alone, *together = in_turns(folder, *commands)
-            for layout, runner in zip(LAYOUTS, together, strict=True):
+            for layout, runner in zip(list(LAYOUTS)[1:], together, strict=True):
                 speed(f"{layout} beside one rank", runner, alone)
         else:
             share = arguments.batch // 2

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import oracle
-from helpers.layouts import assert_same_training, five_steps
+from helpers.layouts import assert_same_training, five_steps, use_small_buckets
 from helpers.one_device import examples_of, run_of
 from helpers.oracle import assert_identical, assert_rounding
 from helpers.portable_rules import allow_only_portable_collectives
@@ -213,15 +213,8 @@ def early_reductions(run, stop):
     return five_steps(run, stop), len(early) / 5, len(train_step.buckets.trainable)
 
 
-def with_small_buckets(words):
-    from helpers.processes import _launch
-
-    data_parallel._BUCKET_SIZE = 3000
-    return _launch(words, early_reductions)
-
-
 def test_buckets_are_reduced_during_the_last_backward_pass(zoo):
-    result, early, count = Process(with_small_buckets, [str(zoo.config("llama")), "parallel=dp2"]).wait().value
+    result, early, count = on_ranks((zoo.config("llama"), "parallel=dp2"), early_reductions, use_small_buckets)
     assert early == count > 10
     assert_same_training(result, traced(zoo.config("llama")))
 

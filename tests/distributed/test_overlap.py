@@ -1,18 +1,18 @@
 """Collectives that run while a rank computes."""
 
 import json
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 
-from helpers.layouts import in_one_launch, layout
+from helpers.layouts import in_one_launch, layout, use_small_buckets
 from helpers.long_run import tensors
 from helpers.oracle import assert_identical
-from helpers.processes import Process, metrics
+from helpers.processes import Process, metrics, on_ranks
 from pytorch_lightning import Callback
 
 from loomtrain import cli
 from loomtrain.collectives.shared_memory import SharedMemoryCollectives
-from loomtrain.parallel import column_products, data_parallel
+from loomtrain.parallel.tokens import active
 
 
 def noted(events, name, function):
@@ -36,7 +36,8 @@ def backward_of_an_mlp(run, stop):
     result = run.model.blocks["0"].mlp(run.train_step.empty_activations(batch).fill_(1).requires_grad_())
     for kind in ("all_gather", "reduce_scatter"):
         note_starts_and_waits(events, run.model.tp.collectives, kind)
-    column_products._linear = noted(events, "product", column_products._linear)
+    products = {name: noted(events, "product", getattr(active.kernels, name)) for name in ("linear", "weight_gradient")}
+    active.kernels = replace(active.kernels, **products)
     result.sum().backward()
     return events
 
@@ -59,21 +60,14 @@ def gathers_of_a_pass(run, stop):
     return events, len(run.buckets.trainable)
 
 
-def with_small_buckets(function):
-    data_parallel._BUCKET_SIZE = 3000
-    return function()
-
-
-def launched(words):
-    from helpers.processes import _launch
-
-    SharedMemoryCollectives.overlaps = True
-    return _launch(words, gathers_of_a_pass)
+def overlap(overlaps=True):
+    """Through shared memory nothing arrives before the wait, so a wait that is missing always shows."""
+    use_small_buckets()
+    SharedMemoryCollectives.overlaps = overlaps
 
 
 def test_each_block_waits_only_for_its_own_weights(zoo):
-    words = [str(zoo.config("llama")), "parallel=dp2"]
-    events, buckets = Process(with_small_buckets, partial(launched, words)).wait().value
+    events, buckets = on_ranks((zoo.config("llama"), "parallel=dp2"), gathers_of_a_pass, overlap)
     assert events[:buckets] == ["start all_gather"] * buckets
     waits = [len(each) for each in "".join(event[0] for event in events[buckets:]).split("b")]
     assert len(waits) == 5 and min(waits) > 0 and sum(waits) == buckets
@@ -86,14 +80,12 @@ class WeightWatcher(Callback):
 
 
 def train(overlaps, words):
-    """Through shared memory nothing arrives before the wait, so a wait that is missing always shows."""
-    SharedMemoryCollectives.overlaps = overlaps
+    overlap(overlaps)
     return cli.main(["train", *map(str, words)])
 
 
 def trained(folder, overlaps, *words):
-    work = partial(train, overlaps, [*words, f"exp_manager.explicit_log_dir={folder}"])
-    result = Process(with_small_buckets, work).wait()
+    result = Process(train, overlaps, [*words, f"exp_manager.explicit_log_dir={folder}"]).wait()
     assert result.status == 0, result.output
     return tensors(f"{folder}/checkpoints/step-5") | {"validation": metrics(folder, "val_loss")[-1]["val_loss"]}
 

@@ -16,6 +16,7 @@ from helpers.processes import Process, command, gone, metrics, start, summary
 from helpers.zoo import BY_FAMILY, write_rows
 
 from loomtrain import cli, devices, load_config
+from loomtrain.compilation import regions
 from loomtrain.compilation.cache import GraphCache
 from loomtrain.config.derive import layout_of
 from loomtrain.devices.cpu import Cpu
@@ -144,13 +145,22 @@ def test_a_tensor_parallel_rank_may_compile_again_alone(zoo):
     assert result.status == 0 and "uncompiled" not in result.output, result.output
 
 
-def with_one_forgetful_compiler(words):
+@pytest.mark.slow
+def test_a_compiler_that_fails_alone_at_a_later_graph_ends_the_run(zoo):
+    words = "train", zoo.config("llama"), "parallel=tp2", "trainer.max_steps=2", "trainer.hang_timeout=20", *ON
+    result = Process(with_one_forgetful_compiler, [*map(str, words), "exp_manager.explicit_log_dir=run"], True).wait()
+    assert result.status != 0 and len(metrics("run")) == 1, result.output
+
+
+def with_one_forgetful_compiler(words, then_fails=False):
     update = TrainStep.optimizer_step
 
     def update_and_forget(step, *arguments):
         update(step, *arguments)
         if step.mesh.rank == 1:
             torch.compiler.reset()
+            if then_fails:
+                torch._dynamo.lookup_backend = lambda name: None
 
     Cpu.compile_backend, TrainStep.optimizer_step = "aot_eager", update_and_forget
     return cli.main(words)
@@ -175,6 +185,16 @@ def without_a_compiler(words):
 
     config.cpp.cxx = ("no-such-compiler",)
     return cli.main(words)
+
+
+def test_graphs_are_kept_apart_by_the_source_of_our_operators(monkeypatch):
+    """With the same forward graph, torch would reuse a backward graph that an earlier version traced."""
+    version, read = regions._operators_version.__wrapped__, Path.read_text
+    before, changed = version(), []
+    for name in ("matmul.py", "column_products.py", "mesh.py"):
+        monkeypatch.setattr(Path, "read_text", lambda path, *_, name=name: read(path) + "#" * (path.name == name))
+        changed.append(version() != before)
+    assert changed == [True, True, False]
 
 
 def test_a_miss_says_what_differs(zoo, tmp_path):

@@ -18,6 +18,7 @@ from loomtrain.config.derive import layout_of
 from loomtrain.engine.build import build
 from loomtrain.engine.dpo_reference import provide_reference
 from loomtrain.engine.inputs import gather_inputs
+from loomtrain.parallel import data_parallel
 from loomtrain.parallel.mesh import Mesh
 from loomtrain.parallel.sharding import shape_of_slices
 from loomtrain.parallel.zero import Zero3Bucket
@@ -42,6 +43,10 @@ _KEYS = {
 
 def layout(**settings):
     return tuple(f"{_KEYS[name]}={value}" for name, value in settings.items())
+
+
+def use_small_buckets():
+    data_parallel._BUCKET_SIZE = 3000
 
 
 def dpo(zoo):

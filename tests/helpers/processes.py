@@ -99,14 +99,15 @@ def command(*words, status=0, env=None):
     return result.output
 
 
-def on_ranks(words, work):
-    """What `work(run, stop)` returns on the first rank of the config that `words` describe."""
-    result = Process(_launch, [str(word) for word in words], work).wait()
+def on_ranks(words, work, patch=bool):
+    """What `work(run, stop)` returns on the first rank of the config that `words` describe. They inherit `patch()`."""
+    result = Process(_launch, [str(word) for word in words], work, patch).wait()
     assert result.status == 0, result.output
     return result.value
 
 
-def _launch(words, work):
+def _launch(words, work, patch=bool):
+    patch()
     return launcher_for(loomtrain.load_config(words[0], words[1:]))(work)
 
 

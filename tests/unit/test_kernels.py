@@ -187,6 +187,16 @@ def test_scores_outside_the_window_are_not_computed_and_a_covering_window_change
     assert calls(4096) == calls(None) and len(calls(None)) == 1
 
 
+@needs_native
+@pytest.mark.parametrize("shape", [(0, 4), (3, 7), (2, 1), (50, 96)])
+def test_our_dropout_kernel_draws_numpys_mask(shape):
+    masks = []
+    for own in (False, True):
+        torch.manual_seed(1)
+        masks.append([dropout(torch.ones(shape), rate, own) for rate in (0.1, 0.5, 0.9)])
+    torch.testing.assert_close(*masks, atol=0, rtol=0)
+
+
 def test_compiled_dropout_draws_anew_and_keeps_each_mask_for_the_backward_pass(tmp_path):
     def three(x):
         return dropout(x[0], 0.25), dropout(x[1], 0.25), checkpoint(dropout, x[2], 0.25, use_reentrant=False)

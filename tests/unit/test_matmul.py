@@ -50,7 +50,7 @@ def test_our_linear_layer_has_torchs_gradients_eager_and_compiled(frozen):
         x = torch.randn(rows, 170, requires_grad=True)
         torch_private.mark_length_dynamic(x, 64)
         outs = [each(x, weight, bias) for each in (torch.nn.functional.linear, matmul.own_linear, compiled)]
-        assert not frozen or "loomtrain" in outs[1].grad_fn.name()
+        assert not frozen or outs[1].grad_fn.name() == "_LinearBackward"
         for slopes in torch.randn(rows, 400), torch.ones(()).expand(rows, 400):
             trained = [x] if frozen else [x, weight, bias]
             expected, *found = ([out, *torch.autograd.grad(out, trained, slopes, retain_graph=True)] for out in outs)

@@ -16,6 +16,14 @@ def test_bf16_is_native_where_the_cpu_says_so():
     assert torch_private.cpu_computes_bf16() == ("avx512_bf16" in flags or "amx_tile" in flags)
 
 
+def test_a_gradient_hook_is_seen_while_it_is_registered():
+    weight = torch.ones(1, requires_grad=True)
+    weight.register_post_accumulate_grad_hook(print)
+    with weight.register_hook(print):
+        assert torch_private.has_gradient_hooks(weight)
+    assert not torch_private.has_gradient_hooks(weight)
+
+
 def test_live_bytes_of_fake_tensors():
     with torch_private.fake_tensors(), torch_private.LiveBytes() as live:
         huge = torch.empty(2**40)

@@ -51,6 +51,8 @@ class Collectives:
 class PortableCollectives(Collectives):
     """Vendors' compilers do not allow a collective's input to lie within its output."""
 
+    overlaps = False
+
     def all_gather(self, parts: Tensor) -> None:
         _all_gather(parts.view(-1), parts[self.group.rank].flatten().clone(), group=self.group.handle)
 

@@ -7,7 +7,8 @@ backward pass would add with atomics, in an order that changes from run to run.
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,11 +19,13 @@ from loomtrain.config import Config
 from loomtrain.config.parse import to_plain
 from loomtrain.data.batch import BatchShape
 from loomtrain.devices.base import Device
+from loomtrain.families.architecture import Architecture
 from loomtrain.families.family import Head
 from loomtrain.models import Model
 from loomtrain.models.lm_head import VocabParallelLinear
 from loomtrain.parallel.mesh import Mesh
 from loomtrain.utils import console, torch_private
+from loomtrain.utils.files import digest
 
 _LONG = torch_private.LONG_SUM
 _LARGE_VOCABULARY = 10_000  # below it, the loss takes less time than compiling it would
@@ -72,13 +75,15 @@ def wrap_regions(model: Model, shape: BatchShape, call: Callable[..., Any]) -> N
         wrap(block, Region("pre_attention", not shape.fixed, shape.multiple))
         wrap(block, Region("post_attention", selects_labels or not shape.fixed, shape.multiple))
     for module in model.modules():
-        if isinstance(module, VocabParallelLinear) and compiles_loss(model, shape):
+        if isinstance(module, VocabParallelLinear) and compiles_loss(
+            model.architecture, model.head_kind, bool(shape.static)
+        ):
             wrap(module, LossRegion("exponentiate", True, 1))
 
 
-def compiles_loss(model: Model, shape: BatchShape) -> bool:
+def compiles_loss(architecture: Architecture, head: Head, static: bool) -> bool:
     """Not where shapes must be static, since the chunks of logits differ in size."""
-    return model.head_kind is Head.LM and model.architecture.vocab_size >= _LARGE_VOCABULARY and not shape.static
+    return head is Head.LM and architecture.vocab_size >= _LARGE_VOCABULARY and not static
 
 
 def compile_region(device: Device, function: Callable[..., Any], backend: Any = None) -> Callable[..., Any]:
@@ -98,6 +103,7 @@ def cache_for(config: Config, model: Model, shape: BatchShape, mesh: Mesh, dtype
     parts = (selective and config.model.activations_checkpoint_recompute) or ()
     cache_key = {
         "the torch version": torch.__version__,
+        "the version of loomtrain's operators": _operators_version(),
         "the device": mesh.device.compile_target(),
         "the precision": str(dtype),
         "the tensor-parallel size": mesh.layout.tp,
@@ -107,12 +113,22 @@ def cache_for(config: Config, model: Model, shape: BatchShape, mesh: Mesh, dtype
         **{f"the model's {name}": getattr(model.architecture, name) for name in _BLOCK_FIELDS.split()},
     }
     sharded = [model.architecture.ffn_size, max(model.architecture.kv_heads, mesh.tp.size)]
-    if compiles_loss(model, shape):
+    if compiles_loss(model.architecture, model.head_kind, bool(shape.static)):
         cache_key["the size of the vocabulary"] = model.architecture.vocab_size
         sharded.append(model.architecture.vocab_size)
     if any(size % mesh.tp.size for size in sharded):
         cache_key[_UNEVEN] = True
     return GraphCache(config.compiler_cache_url, cache_key)
+
+
+@cache
+def _operators_version() -> str:
+    """The compiler's own keys do not cover a custom operator's backward pass, or the shapes that it gives."""
+    package = Path(__file__).parents[1]
+    sources = (
+        path.read_text("utf-8") for part in ("kernels", "parallel") for path in sorted((package / part).glob("*.py"))
+    )
+    return digest([source for source in sources if "kernels.operators" in source])[:8]
 
 
 class Compiler:

@@ -47,7 +47,7 @@ def build(config: Config, inputs: Inputs, mesh: Mesh) -> Run:
     sharded = strategy.zero1 and strategy.zero_stage > 1 and layout.zero_ranks() > 1
     create_buckets = partial(ShardedBuckets, model, mine, strategy.zero_stage) if sharded else Buckets
     buckets = create_buckets(shard_model(model, mesh, mine), decays, mesh, dtype, strategy.zero1)
-    optimizer = create_optimizer(settings.optim, buckets.trainable, device.portable)
+    optimizer = create_optimizer(settings.optim, buckets.trainable, device.portable, device.kernels.own_adamw)
 
     size = micro_batch_size_of(config, task.architecture, layout)
     shape = _batch_shape(task, size * task.sequences_in_example, layout.tp * layout.cp, device.portable)

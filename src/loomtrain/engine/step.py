@@ -13,6 +13,7 @@ from loomtrain.data import MicroBatch
 from loomtrain.models.base import Model
 from loomtrain.models.experts import SparseDecoder
 from loomtrain.models.routing import routing_metrics, routing_size
+from loomtrain.optim import cpu_adamw
 from loomtrain.optim.optimizers import LegacyAdamW
 from loomtrain.parallel.data_parallel import Buckets
 from loomtrain.parallel.mesh import Mesh
@@ -65,7 +66,12 @@ class TrainStep:
     wants_save: bool = False  # this rank's clock says that a checkpoint is due
 
     def __post_init__(self) -> None:
-        self.gather = ParamGather(self.buckets)
+        self.gather, self.is_watched = ParamGather(self.buckets), True
+
+    def expect_no_readers(self) -> None:
+        """Nothing else reads the weights or gradients, so gathering and scaling may wait until those are used."""
+        self.gather.overlap_with(self.model)
+        self.is_watched = False
 
     def forward_backward(self, batches: list[MicroBatch], step: int, stop: Callable[[], bool] = bool) -> StepResult:
         """Leave in the buckets the clipped gradient of the global batch's mean loss."""
@@ -87,8 +93,11 @@ class TrainStep:
         norm = squared_norm.sqrt() / count
         # A NaN must not get into the scale: it would stay in the buckets' padding, which no later step overwrites.
         scale = ((self.clip / (norm + 1e-6)).clamp(max=1).nan_to_num() if self.clip else 1) / count
-        for bucket in self.buckets.trainable:
-            bucket.gradients[bucket.owned].mul_(scale)
+        if isinstance(self.optimizer, cpu_adamw.AdamW) and not self.is_watched:
+            self.optimizer.gradient_scale = scale
+        else:
+            for bucket in self.buckets.trainable:
+                bucket.gradients[bucket.owned].mul_(scale)
         result = StepResult(torch.cat([torch.stack([total / count, norm]), reduced[1:]]))
         self.mesh.device.mark_step()
         return result
@@ -103,7 +112,7 @@ class TrainStep:
         for bucket in self.buckets.trainable:
             bucket.master.grad = bucket.gradients[bucket.owned] if skips_by_itself or result.finite else None
         (step or self.optimizer.step)()
-        self.gather.after_update()
+        self.gather.after_update(is_rounded=isinstance(self.optimizer, cpu_adamw.AdamW))
         self.mesh.device.mark_step()
 
     def evaluate(self, batches: list[MicroBatch], stop: Callable[[], bool] = bool) -> tuple[list[float], bool]:

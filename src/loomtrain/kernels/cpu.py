@@ -16,13 +16,14 @@ def cpu_kernels(portable: bool, own_attention: bool) -> Kernels:
     padded = partial(sdpa_attention, kernel=_attention)
     # With fewer than about 500 rows in a chunk of logits, the products are a seventh slower.
     kernels = Kernels(padded, logits_per_chunk=1 << 25, recompute_elementwise=True)
-    if own_attention and native.supported():
+    if own := own_attention and native.supported():
         kernels = replace(kernels, attention=VarlenAttention(cpu_attention.attention, cpu_attention.suits, padded))
-        if matmul.ours_is_faster():
-            kernels = replace(
-                kernels, linear=matmul.own_linear, mm=matmul.own_mm, grouped_mm=partial(grouped_mm, own=True)
-            )
-    return kernels if portable else replace(kernels, dropout=cpu_dropout.dropout, sparse_embedding_grad=True)
+    if own and matmul.ours_is_faster():
+        kernels = replace(kernels, linear=matmul.own_linear, weight_gradient=matmul.own_weight_gradient)
+        kernels = replace(kernels, mm=matmul.own_mm, grouped_mm=partial(grouped_mm, own=True), fuses_gradients=True)
+    if portable:
+        return kernels
+    return replace(kernels, dropout=partial(cpu_dropout.dropout, own=own), sparse_embedding_grad=True, own_adamw=own)
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, rate: float) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from loomtrain.kernels import native
 from loomtrain.kernels.cpu_dropout import new_seed
+from loomtrain.kernels.operators import operator
 from loomtrain.utils import torch_private
 
 supported = native.supported
@@ -59,8 +60,7 @@ def _gradients(query: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
     return query.new_empty(query.shape), query.new_empty(query.shape), query.new_empty(query.shape)
 
 
-@torch.library.custom_op("loomtrain::attend", mutates_args=())
-def _attend(
+def _forward(
     query: Tensor, key: Tensor, value: Tensor, edges: Tensor, seed: Tensor, behind: int, ahead: int, rate: float
 ) -> tuple[Tensor, Tensor]:
     out, log_sums = _results(query)
@@ -69,8 +69,7 @@ def _attend(
     return out, log_sums
 
 
-@torch.library.custom_op("loomtrain::attend_backward", mutates_args=())
-def _attend_backward(
+def _backward(
     d_out: Tensor, saved: list[Tensor], behind: int, ahead: int, rate: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     *inputs, seed = saved
@@ -91,22 +90,23 @@ def _attend_backward(
     return d_query, d_key, d_value
 
 
-def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    tensors, ctx.numbers = inputs[:5], inputs[5:]
-    ctx.shared_heads = tensors[1].shape[1]
-    ctx.save_for_backward(*output, *tensors)
+_attend, _attend_backward = operator("attend", _forward, _results), operator("attend_backward", _backward, _gradients)
 
 
-def _backward(ctx: Any, d_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    d_query, *by_query_head = _attend_backward(d_out, list(ctx.saved_tensors), *ctx.numbers)
-    if ctx.shared_heads < d_query.shape[1]:
-        by_query_head = [each.unflatten(1, (ctx.shared_heads, -1)).sum(2) for each in by_query_head]
-    return d_query, *by_query_head, None, None, None, None, None
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        out, log_sums = _attend(*inputs)
+        ctx.save_for_backward(out, log_sums, *inputs[:5])
+        ctx.shared_heads, ctx.numbers = inputs[1].shape[1], inputs[5:]
+        return out
 
-
-_attend.register_fake(_results)
-_attend_backward.register_fake(_gradients)
-_attend.register_autograd(_backward, setup_context=_setup_context)
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        d_query, *by_query_head = _attend_backward(d_out, list(ctx.saved_tensors), *ctx.numbers)
+        if ctx.shared_heads < d_query.shape[1]:
+            by_query_head = [each.unflatten(1, (ctx.shared_heads, -1)).sum(2) for each in by_query_head]
+        return d_query, *by_query_head, None, None, None, None, None
 
 
 def suits(query: Tensor, *_: Any) -> bool:
@@ -125,4 +125,4 @@ def attention(
     window: int | None = None,
 ) -> Tensor:
     edges, reach = cu_seqlens.long(), (window or longest) - 1
-    return _attend(q, k, v, edges, new_seed() if rate else edges[0], reach, 0 if causal else reach, rate)[0]
+    return _Attention.apply(q, k, v, edges, new_seed() if rate else edges[0], reach, 0 if causal else reach, rate)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from loomtrain.kernels.matmul import own_mm, torch_mm
+from loomtrain.kernels.operators import differentiable, operator
 from loomtrain.utils import torch_private
 
 
@@ -56,28 +57,33 @@ def weight_gradient(d_out: Tensor, x: Tensor, counts: Tensor, own: bool) -> Tens
     return gradient
 
 
-def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weight, counts, ctx.own = inputs
-    ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight, counts)
+class _GroupedProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, counts: Tensor, own: bool) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight, counts)
+        ctx.own = own
+        return _product(x, weight, counts, own)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, counts = ctx.saved_tensors
+        d_x = _product(d_out, weight.mT, counts, ctx.own) if ctx.needs_input_grad[0] else None
+        if x is None:
+            return d_x, None, None, None
+        if weight.stride(2) != 1:  # the gradient lies the same way round as the weight, or it would be copied
+            return d_x, _weight_gradient(x, d_out, counts, ctx.own).mT, None, None
+        return d_x, _weight_gradient(d_out, x, counts, ctx.own), None, None
 
 
-def _backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-    x, weight, counts = ctx.saved_tensors
-    d_x = _product(d_out, weight.mT, counts, ctx.own) if ctx.needs_input_grad[0] else None
-    if x is None:
-        return d_x, None, None, None
-    if weight.stride(2) != 1:  # the gradient lies the same way round as the weight, or it would be copied
-        return d_x, _weight_gradient(x, d_out, counts, ctx.own).mT, None, None
-    return d_x, _weight_gradient(d_out, x, counts, ctx.own), None, None
+def _apply(x: Tensor, weight: Tensor, counts: Tensor, own: bool) -> Tensor:
+    return _GroupedProduct.apply(x, weight, counts, own)
 
 
-_product = torch.library.custom_op("loomtrain::grouped_mm", product, mutates_args=())
-_weight_gradient = torch.library.custom_op("loomtrain::grouped_mm_weight_gradient", weight_gradient, mutates_args=())
-_product.register_fake(_empty_result)
-_weight_gradient.register_fake(_empty_gradient)
-_product.register_autograd(_backward, setup_context=_setup_context)
+_product = operator("grouped_product", product, _empty_result)
+_weight_gradient = operator("grouped_weight_gradient", weight_gradient, _empty_gradient)
+_grouped_mm = differentiable("grouped_mm", _apply)
 
 
 def grouped_mm(x: Tensor, weight: Tensor, counts: Tensor, own: bool = False) -> Tensor:
     """Of `x` (rows, in) and `weight` (groups, out, in). Rows after the last group give zeros. `own`: see matmul.py."""
-    return _product(x, weight, counts, own)
+    return _grouped_mm(x, weight, counts, own)

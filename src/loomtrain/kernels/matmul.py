@@ -13,22 +13,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from loomtrain.kernels import native
+from loomtrain.kernels.gradient_fusion import claim_sum
+from loomtrain.kernels.operators import differentiable, operator
 
 # Below these, in fp32, the call and the copy of a factor cost more than they gain.
-_SMALLEST_WEIGHT, _FEWEST_MULTIPLICATIONS = 1 << 16, 1 << 25
-_NUMBERS: tuple[str, ...] = (
-    "rows",
-    "depth",
-    "columns",
-    "a_down",
-    "a_across",
-    "b_down",
-    "b_across",
-    "c_down",
-    "add",
-    "threads",
-)
-_NUMBERS += "bf16", "c_bf16"
+_SMALLEST_WEIGHT, _FEWEST_MULTIPLICATIONS = 1 << 15, 1 << 22
+_STRIDES = "a_down", "a_across", "b_down", "b_across", "c_down"
+_NUMBERS = "rows", "depth", "columns", *_STRIDES, "add", "threads", "bf16", "c_bf16"
 
 
 class _Product(ctypes.Structure):
@@ -48,9 +39,11 @@ def torch_mm(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> Tensor:
     return out.addmm_(a, b) if add else torch.mm(a, b, out=out)
 
 
+def torch_weight_gradient(d_out: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    return d_out.T @ x
+
+
 def own_mm(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> Tensor:
-    if a.dtype == torch.float32 and len(a) * b.numel() < _FEWEST_MULTIPLICATIONS:
-        return torch_mm(a, b, out, add)
     _mm(a, b, out, add)
     return out
 
@@ -58,7 +51,8 @@ def own_mm(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> Tensor:
 def own_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if x.dim() != 2 or (x.dtype == torch.float32 and weight.numel() < _SMALLEST_WEIGHT):
         return functional.linear(x, weight, bias)
-    return _linear(x, weight) if bias is None else _linear(x, weight).add_(bias)
+    y = _linear(x, weight) if torch.is_grad_enabled() else _product(x, weight)
+    return y if bias is None else y.add_(bias)
 
 
 def multiply(a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
@@ -74,25 +68,48 @@ def multiply(a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
     native.call("matmul", _Product(a.data_ptr(), b.data_ptr(), out.data_ptr(), *numbers))
 
 
+def _by_size(a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
+    small = a.dtype == torch.float32 and a.shape[0] * b.numel() < _FEWEST_MULTIPLICATIONS
+    (torch_mm if small else multiply)(a, b, out, add)
+
+
 def _empty_result(x: Tensor, weight: Tensor) -> Tensor:
     return x.new_empty(x.shape[0], weight.shape[0])
 
 
-@torch.library.custom_op("loomtrain::linear", mutates_args=())
-def _linear(x: Tensor, weight: Tensor) -> Tensor:
-    return own_mm(x, weight.T, _empty_result(x, weight))
+def _times_transposed(x: Tensor, weight: Tensor) -> Tensor:
+    _by_size(x, weight.T, out := _empty_result(x, weight), False)
+    return out
 
 
-def _setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
-    ctx.save_for_backward(inputs[0] if ctx.needs_input_grad[1] else None, inputs[1])
+def _empty_gradient(d_out: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    return weight.new_empty(weight.shape)
 
 
-def _backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    x, weight = ctx.saved_tensors
-    d_x = _linear(d_out, weight.T) if ctx.needs_input_grad[0] else None
-    return d_x, None if x is None else _linear(d_out.T, x.T)
+def _weight_gradient(d_out: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    gradient = _empty_gradient(d_out, x, weight)
+    _by_size(d_out.T, x, *(claim_sum(weight) or (gradient, False)))
+    return gradient
 
 
-_mm = torch.library.custom_op("loomtrain::mm", multiply, mutates_args=["out"])
-_linear.register_fake(_empty_result)
-_linear.register_autograd(_backward, setup_context=_setup_context)
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        return _product(x, weight)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        d_x = _product(d_out, weight.T) if ctx.needs_input_grad[0] else None
+        return d_x, None if x is None else own_weight_gradient(d_out, x, weight)
+
+
+def _apply(x: Tensor, weight: Tensor) -> Tensor:
+    return _Linear.apply(x, weight)
+
+
+_mm = operator("mm", _by_size, lambda *_: None, mutates=["out"])
+_product = operator("product", _times_transposed, _empty_result)
+own_weight_gradient = operator("weight_gradient", _weight_gradient, _empty_gradient)
+_linear = differentiable("linear", _apply)

@@ -49,7 +49,7 @@ def _fit(
     config, manager = run.config, run.config.exp_manager
     callbacks = user_callbacks(run, given)
     if not callbacks:  # they may read the model's weights between steps
-        run.train_step.gather.overlap_with(run.model)
+        run.train_step.expect_no_readers()
     if manager.create_checkpoint_callback:
         run.mesh.cpu.broadcast_object(checkpoints.refuse_foreign_folders)
     train_state, own = checkpoints.with_latest(partial(_start, run, directory, []))

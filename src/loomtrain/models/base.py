@@ -1,5 +1,6 @@
 """What the decoder and the encoder share: their structure, and the forward pass."""
 
+from collections.abc import Iterable
 from functools import cache, partial
 from typing import Any
 
@@ -113,6 +114,15 @@ class Model(nn.Module):
     def attention(self, batch: MicroBatch, window: int | None = None) -> Attend:
         where = batch.tokens.device, batch.static
         return self.cp.attention(self.kernels.attention(batch.lengths, self.architecture.causal, *where, window))
+
+    def units(self, layers: Iterable[int]) -> list[nn.Module]:
+        """The parts that `forward` calls for those layers, in order."""
+        units: list[nn.Module] = []
+        for layer in layers:
+            units += [self.embed] if layer == 0 else []
+            units.append(self.blocks[str(layer)])
+            units += [self.head] if layer == self.architecture.layers - 1 else []
+        return units
 
     def aliases(self) -> dict[str, list[str]]:
         """All names of each parameter, by its first name, under which a checkpoint stores it."""

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from loomtrain.config.schema import CAPTURABLE_OPTIMIZERS, Optim
+from loomtrain.optim import cpu_adamw
 from loomtrain.optim.capturable import CapturableOptimizer
 from loomtrain.parallel.data_parallel import Bucket
 
@@ -75,7 +76,9 @@ def state_per_weight(optim: Optim) -> int:
     return {"sgd": 0, "adagrad": 1, "rmsprop": 1}.get(optim.name, 2) + with_momentum
 
 
-def create_optimizer(optim: Optim, buckets: list[Bucket], portable: bool) -> torch.optim.Optimizer:
+def create_optimizer(
+    optim: Optim, buckets: list[Bucket], portable: bool, own_adamw: bool = False
+) -> torch.optim.Optimizer:
     decay = (0.01 if optim.name == "adamw" else 0.0) if optim.weight_decay is None else optim.weight_decay
     groups = [
         {"params": [bucket.master for bucket in buckets if bucket.decays == decays], "weight_decay": decay * decays}
@@ -85,6 +88,9 @@ def create_optimizer(optim: Optim, buckets: list[Bucket], portable: bool) -> tor
     given: dict[str, Any] = {"betas": optim.betas or (0.9, 0.999), "eps": eps, "momentum": optim.momentum}
     if portable and optim.name in CAPTURABLE_OPTIMIZERS:
         return CapturableOptimizer(groups, optim.name, optim.lr, **given)
+    if own_adamw and optim.name == "adamw":
+        rounded = {bucket.master: bucket.rounded for bucket in buckets if bucket.rounded is not None}
+        return cpu_adamw.AdamW(groups, optim.lr, given["betas"], eps, rounded)
     given["fused"] = optim.name in ("adamw", "adam", "sgd") or None
     kind = _KINDS[optim.name]
     accepted = inspect.signature(kind).parameters

@@ -4,40 +4,30 @@ Its backward pass can then hide both of its collectives: the input is gathered a
 computed, and that is reduce-scattered while the weights' gradients are. A compiler would not keep such an order.
 """
 
-from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from loomtrain.parallel.tokens import GroupOfTokens
-
-_ranks: GroupOfTokens
-_linear: Callable[..., Tensor]
+from loomtrain.kernels.operators import differentiable, operator
+from loomtrain.parallel.tokens import active
 
 
-def run_on(ranks: GroupOfTokens, linear: Callable[..., Tensor]) -> None:
-    global _ranks, _linear
-    _ranks, _linear = ranks, linear
+def _products(x: Tensor, weights: list[Tensor], ranks: int) -> list[Tensor]:
+    whole = active.tp.gathered(x)
+    return [active.kernels.linear(whole, weight) for weight in weights]
 
 
-@torch.library.custom_op("loomtrain::column_products", mutates_args=())
-def column_products(x: Tensor, weights: list[Tensor], ranks: int) -> list[Tensor]:
-    whole = _ranks.gathered(x)
-    return [_linear(whole, weight) for weight in weights]
-
-
-@torch.library.custom_op("loomtrain::column_gradients", mutates_args=())
 def _gradients(d_products: list[Tensor], x: Tensor | None, weights: list[Tensor], ranks: int) -> list[Tensor]:
     """The input's, and then the weights'. Frozen weights need no `x`."""
-    gathered = None if x is None else _ranks.start_gather(x)
-    terms = (_linear(d_product, weight.T) for d_product, weight in zip(d_products, weights, strict=True))
-    d_whole = reduce(Tensor.add_, terms)
+    tp, kernels, pairs = active.tp, active.kernels, list(zip(d_products, weights, strict=True))
+    gathered = None if x is None else tp.start_gather(x)
+    d_whole = reduce(Tensor.add_, (kernels.linear(d_product, weight.T) for d_product, weight in pairs))
     if gathered is None:
-        return [_ranks.scattered(d_whole)]
-    whole, scattered = gathered(), _ranks.start_scatter(d_whole)
-    d_weights = [_linear(d_product.T, whole.T) for d_product in d_products]
+        return [tp.scattered(d_whole)]
+    whole, scattered = gathered(), tp.start_scatter(d_whole)
+    d_weights = [kernels.weight_gradient(d_product, whole, weight) for d_product, weight in pairs]
     return [scattered(), *d_weights]
 
 
@@ -50,17 +40,24 @@ def _empty_gradients(d_products: list[Tensor], x: Tensor | None, weights: list[T
     return [d_x] if x is None else [d_x, *(weight.new_empty(weight.shape) for weight in weights)]
 
 
-def _setup_context(ctx: Any, inputs: tuple[Tensor, list[Tensor], int], output: list[Tensor]) -> None:
-    x, weights, ctx.ranks = inputs
-    ctx.save_for_backward(x if any(weight.requires_grad for weight in weights) else None, *weights)
+class _ColumnProducts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ranks: int, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(x if any(ctx.needs_input_grad[2:]) else None, *weights)
+        ctx.ranks = ranks
+        return tuple(_forward(x, weights, ranks))
+
+    @staticmethod
+    def backward(ctx: Any, *d_products: Tensor) -> tuple[Tensor | None, ...]:
+        x, *weights = ctx.saved_tensors
+        d_x, *d_weights = _backward(d_products, x, weights, ctx.ranks)
+        return None, d_x, *(d_weights or [None] * len(weights))
 
 
-def _backward(ctx: Any, d_products: list[Tensor]) -> tuple[Any, ...]:
-    x, *weights = ctx.saved_tensors
-    d_x, *d_weights = _gradients(d_products, x, weights, ctx.ranks)
-    return d_x, d_weights or [None] * len(weights), None
+def _apply(x: Tensor, weights: list[Tensor], ranks: int) -> list[Tensor]:
+    return list(_ColumnProducts.apply(ranks, x, *weights))
 
 
-column_products.register_fake(_empty_products)
-column_products.register_autograd(_backward, setup_context=_setup_context)
-_gradients.register_fake(_empty_gradients)
+_forward = operator("column_products", _products, _empty_products)
+_backward = operator("column_gradients", _gradients, _empty_gradients)
+column_products = differentiable("gather_and_multiply", _apply)

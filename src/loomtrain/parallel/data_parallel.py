@@ -10,10 +10,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from loomtrain.collectives.backends import Collectives
+from loomtrain.kernels import gradient_fusion
 from loomtrain.models.embedding import VocabParallelEmbedding
 from loomtrain.models.lm_head import VocabParallelLinear
 from loomtrain.parallel.mesh import Mesh
 from loomtrain.parallel.sharding import Placement, ReadChunk, Shard, TensorChunk, shape_of_slices
+from loomtrain.utils import torch_private
 from loomtrain.utils.arithmetic import round_up
 
 _ALIGNMENT = 256  # elements
@@ -114,14 +116,21 @@ class Bucket:
         for group in self.replicas:
             group.all_reduce(self.gradients[self.owned])
 
+    @property
+    def rounded(self) -> Tensor | None:
+        """The model's copy of `master`, if that is in bf16."""
+        return None if self.weights.dtype == self.master.dtype else self.weights[self.span]
+
+    def round_master(self) -> None:
+        if self.rounded is not None:
+            self.weights[self.span] = self.master
+
     def all_gather_params(self) -> None:
-        """Bring the model's weights up to date with every rank's master."""
+        """Bring the model's weights up to date with every rank's part of them."""
         if wait := self.start_all_gather_params():
             wait()
 
     def start_all_gather_params(self) -> Callable[[], Any] | None:
-        if self.weights.dtype != self.master.dtype:
-            self.weights[self.span] = self.master
         if self.zero1 and self.trainable:
             return self.zero1.start_all_gather(self.weights.view(self.data.size, -1))
         return None
@@ -143,6 +152,8 @@ class Buckets:
         self.trainable = [bucket for bucket in self.all if bucket.trainable]
         self._sums: dict[str, Tensor] = {}
         self._untouched: set[str] = set()
+        self._claims: dict[Any, gradient_fusion.Claim] = {}
+        self._claimed: set[str] = set()  # in this pass
         self._in_a_pass: Counter[Bucket] = Counter()  # gradients that a micro-batch brings
         self._awaited: dict[Bucket, int] = {}  # gradients still to come, for buckets not yet being reduced
         for bucket in self.all:
@@ -155,10 +166,11 @@ class Buckets:
                 self._register_hooks(bucket)
 
     def start_step(self, micro_batches: int) -> None:
-        self._untouched = set(self._sums)
+        self._untouched, gradient_fusion.claims = set(self._sums), self._claims
         self._awaited = {bucket: micro_batches * count for bucket, count in self._in_a_pass.items()}
 
     def finish_grad_sync(self) -> None:
+        gradient_fusion.claims = {}
         for name in self._untouched:  # a short batch left this rank no example
             self._sums[name].zero_()
         for bucket in self._awaited:
@@ -175,6 +187,7 @@ class Buckets:
 
         self.mesh.cpu.all_succeed(load)
         for bucket in self.all:
+            bucket.round_master()
             bucket.all_gather_params()
             bucket.mesh.device.mark_step()
 
@@ -192,15 +205,26 @@ class Buckets:
             for embedding in embeddings:
                 embedding.sparse_grad_hook = partial(self._accumulate_rows, bucket, shard.name)
             parameter.register_post_accumulate_grad_hook(partial(self._accumulate, bucket, shard.name))
+            if self.mesh.device.kernels.fuses_gradients and len(shard.holders) == 1:
+                self._claims[gradient_fusion.place(parameter)] = partial(self._claim, shard.name, parameter)
             self._in_a_pass[bucket] += len(embeddings) + (len(embeddings) < len(shard.holders))
 
     def _sparse_embeddings(self, shard: Shard) -> list[VocabParallelEmbedding]:
         sparse = self.mesh.device.kernels.sparse_embedding_grad
         return [module for module, _ in shard.holders if sparse and isinstance(module, VocabParallelEmbedding)]
 
+    def _claim(self, name: str, parameter: Tensor) -> tuple[Tensor, bool] | None:
+        if torch_private.has_gradient_hooks(parameter) or torch.is_anomaly_enabled():  # both read the gradient
+            return None
+        holds_a_sum = name in self._claimed or name not in self._untouched
+        self._claimed.add(name)
+        return self._sums[name], holds_a_sum
+
     def _accumulate(self, bucket: Bucket, name: str, parameter: Tensor) -> None:
         assert parameter.grad is not None
-        if name in self._untouched:
+        if name in self._claimed:
+            self._claimed.remove(name)
+        elif name in self._untouched:
             self._sums[name].copy_(parameter.grad)
         else:
             self._sums[name] += parameter.grad

@@ -5,8 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from torch import nn
-
+from loomtrain.models.base import Model
 from loomtrain.parallel.data_parallel import Bucket, Buckets
 from loomtrain.parallel.zero import Zero3Bucket
 
@@ -18,20 +17,21 @@ class ParamGather:
         self._stale = False
         self._waits: dict[Bucket, Callable[[], Any] | None] = {}
 
-    def overlap_with(self, model: nn.Module) -> None:
+    def overlap_with(self, model: Model) -> None:
         """From now on, the model's weights are out of date between steps. Checkpoints read the masters."""
-        for bucket in reversed(self.buckets.trainable):
-            overlaps = bucket.zero1 and bucket.zero1.overlaps and not bucket.mesh.device.portable
-            self._postponed += [bucket] * bool(overlaps and not isinstance(bucket, Zero3Bucket))
+        overlapping = (bucket for bucket in reversed(self.buckets.trainable) if bucket.zero1 and bucket.zero1.overlaps)
+        self._postponed = [bucket for bucket in overlapping if not isinstance(bucket, Zero3Bucket)]
         bucket_of = {parameter: bucket for bucket in self._postponed for parameter in bucket.parameters}
-        for child in model.children():
-            for unit in child.children() if isinstance(child, nn.ModuleDict) else [child]:
-                if needed := [bucket_of[parameter] for parameter in unit.parameters() if parameter in bucket_of]:
-                    unit.register_forward_pre_hook(partial(self._wait_for, needed))
+        for unit in model.units(map(int, model.blocks)):
+            if needed := [bucket_of[parameter] for parameter in unit.parameters() if parameter in bucket_of]:
+                unit.register_forward_pre_hook(partial(self._wait_for, needed))
 
-    def after_update(self) -> None:
+    def after_update(self, is_rounded: bool) -> None:
+        """`is_rounded`: the optimizer has written each rank's part of the bf16 weights."""
         self._stale = True
         for bucket in self.buckets.trainable:
+            if not is_rounded:
+                bucket.round_master()
             if bucket not in self._postponed:
                 bucket.all_gather_params()
 

@@ -9,41 +9,40 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from loomtrain.kernels.operators import differentiable, operator
 from loomtrain.models.parallelism import TensorParallel
-from loomtrain.parallel.column_products import column_products, run_on
+from loomtrain.parallel.column_products import column_products
 from loomtrain.parallel.mesh import Mesh
-from loomtrain.parallel.tokens import GroupOfTokens
+from loomtrain.parallel.tokens import GroupOfTokens, active, with_gradient
 from loomtrain.utils import torch_private
-
-_active: GroupOfTokens  # which the operators run on
 
 
 def _gathered(x: Tensor, ranks: int) -> Tensor:
-    return _active.gathered(x)
+    return active.tp.gathered(x)
 
 
 def _scattered(x: Tensor, ranks: int) -> Tensor:
-    return _active.scattered(x)
+    return active.tp.scattered(x)
 
 
-def _setup_context(ctx: Any, inputs: tuple[Tensor, int], output: Tensor) -> None:
-    ctx.ranks = inputs[1]
+def _gather_with_gradient(x: Tensor, ranks: int) -> Tensor:
+    return with_gradient(x, lambda x: _gather(x, ranks), lambda grad: _scatter(grad, ranks))
 
 
-_all_gather = torch.library.custom_op("loomtrain::all_gather", _gathered, mutates_args=())
-_reduce_scatter = torch.library.custom_op("loomtrain::reduce_scatter", _scattered, mutates_args=())
-_all_gather.register_fake(lambda x, ranks: x.new_empty(x.shape[0] * ranks, *x.shape[1:]))
-_reduce_scatter.register_fake(lambda x, ranks: x.new_empty(x.shape[0] // ranks, *x.shape[1:]))
-_all_gather.register_autograd(lambda ctx, grad: (_reduce_scatter(grad, ctx.ranks), None), setup_context=_setup_context)
-_reduce_scatter.register_autograd(lambda ctx, grad: (_all_gather(grad, ctx.ranks), None), setup_context=_setup_context)
+def _scatter_with_gradient(x: Tensor, ranks: int) -> Tensor:
+    return with_gradient(x, lambda x: _scatter(x, ranks), lambda grad: _gather(grad, ranks))
+
+
+_gather = operator("gathered", _gathered, lambda x, ranks: x.new_empty(x.shape[0] * ranks, *x.shape[1:]))
+_scatter = operator("scattered", _scattered, lambda x, ranks: x.new_empty(x.shape[0] // ranks, *x.shape[1:]))
+_all_gather = differentiable("all_gather", _gather_with_gradient)
+_reduce_scatter = differentiable("reduce_scatter", _scatter_with_gradient)
 
 
 class CustomOpSequenceParallel(GroupOfTokens, TensorParallel):
     def __init__(self, mesh: Mesh, reduce_in_fp32: bool) -> None:
-        global _active
-        _active = self
         super().__init__(mesh, mesh.tp, reduce_in_fp32)
-        run_on(self, mesh.device.kernels.linear)
+        active.tp, active.kernels = self, mesh.device.kernels
 
     def gather_and_multiply(self, local_tokens: Tensor, weights: list[Tensor]) -> list[Tensor]:
         return column_products(local_tokens, weights, self.size)

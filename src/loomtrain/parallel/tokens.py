@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from loomtrain.collectives.group import Group
+from loomtrain.kernels import Kernels
 from loomtrain.models.parallelism import TokenParallel
 from loomtrain.parallel.mesh import Mesh
 
@@ -80,6 +81,16 @@ class GroupOfTokens(TokenParallel):
 
     def _parts_to_sum(self, x: Tensor) -> Tensor:
         return (x.float() if self.reduce_in_fp32 else x).contiguous().unflatten(0, (self.size, -1))
+
+
+class _Active:
+    """What tensor parallelism's custom operators run on. A graph cannot hold these."""
+
+    tp: GroupOfTokens
+    kernels: Kernels
+
+
+active = _Active()
 
 
 def _after(wait: Callable[[], Any] | None, result: Callable[[], Tensor]) -> Callable[[], Tensor]:

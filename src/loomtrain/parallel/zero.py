@@ -105,6 +105,10 @@ class Zero3Bucket(Zero2Bucket):
             self.finish_gather()
             self._point_at(self._absent)
 
+    @property
+    def rounded(self) -> None:
+        return None
+
     def all_gather_params(self) -> None:
         self.release()  # they are gathered when a pass needs them
 
@@ -120,7 +124,7 @@ class ShardedBuckets(Buckets):
     def __init__(self, model: Model, stages: list[range], zero_stage: int, *arguments: Any) -> None:
         """`stages` are this rank's. The other arguments are those of `Buckets`."""
         self.zero_stage = zero_stage
-        chains = [_units(model, layers) for layers in stages]
+        chains = [model.units(layers) for layers in stages]
         self._unit_of = {module: unit for chain in chains for unit in chain for module in unit.modules()}
         super().__init__(*arguments)
         self._reduced = [bucket for bucket in self.trainable if isinstance(bucket, Zero2Bucket)]
@@ -210,10 +214,3 @@ class ShardedBuckets(Buckets):
         for index, shard in enumerate(bucket.shards):
             for embedding in self._sparse_embeddings(shard):
                 embedding.sparse_grad_hook = partial(bucket.keep_rows, index)
-
-
-def _units(model: Model, layers: range) -> list[nn.Module]:
-    """Of one pipeline stage, in order."""
-    embed = [model.embed] if 0 in layers else []
-    head = [model.head] if model.architecture.layers - 1 in layers else []
-    return [*embed, *(model.blocks[str(layer)] for layer in layers), *head]

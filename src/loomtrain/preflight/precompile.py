@@ -13,7 +13,15 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from loomtrain.compilation.cache import GraphCache
-from loomtrain.compilation.regions import LossRegion, Region, cache_for, compile_region, use_cache, wrap_regions
+from loomtrain.compilation.regions import (
+    LossRegion,
+    Region,
+    cache_for,
+    compile_region,
+    compiles_loss,
+    use_cache,
+    wrap_regions,
+)
 from loomtrain.config import Config
 from loomtrain.config.derive import has_validation
 from loomtrain.config.layout import Layout
@@ -96,9 +104,12 @@ def survey(target: Target) -> tuple[dict[CompileUnit, set[tuple[int, int]]], Gra
     """Each unit with the pipeline and tensor-parallel ranks that run it; their other ranks run the same."""
     task, layout, device = target.task, target.layout, target.take_device()
     alike: dict[tuple[Any, ...], list[int]] = {}
+    compiled = (
+        ("blocks.", "embed.", "head.") if compiles_loss(task.architecture, task.head, device.portable) else "blocks."
+    )
     for tp_rank in range(layout.tp):
         shards = fake_shards(task, layout.tp, tp_rank, device)
-        shapes = tuple(shape_of_slices(shard.slices) for shard in shards)
+        shapes = tuple(shape_of_slices(shard.slices) for shard in shards if shard.name.startswith(compiled))
         alike.setdefault(shapes, []).append(tp_rank)
     kinds = layer_kinds(task.architecture, shards, last_differs=True)
     ranks_of: dict[CompileUnit, set[tuple[int, int]]] = defaultdict(set)

@@ -52,6 +52,10 @@ def varlen_flash_attention(
     return torch.ops.aten._flash_attention_forward(*inputs, window_size_left=behind, window_size_right=ahead)[0]
 
 
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 

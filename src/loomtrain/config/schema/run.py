@@ -183,7 +183,7 @@ class Compile:
     )
     cpu_attention: bool = setting(
         True,
-        "On x86 Linux, build loomtrain's attention kernel with g++ and use it in place of torch's.",
+        "On x86 Linux, build loomtrain's kernels (attention and others) with g++, and use them in place of torch's.",
         when.device("cpu"),
         when.NOT_PORTABLE,
     )

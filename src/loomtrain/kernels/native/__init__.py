@@ -45,7 +45,7 @@ def build() -> bool:
 @cache
 def library(instructions: str) -> ctypes.CDLL:
     """Raises OSError or CalledProcessError where it cannot be built."""
-    sources = [Path(__file__).with_name(name) for name in ("attention.cpp", "matmul.cpp")]
+    sources = sorted(Path(__file__).parent.glob("*.cpp"))
     flags = _FLAGS + INSTRUCTION_SETS[instructions]
 
     def make(folder: Path) -> None:
