@@ -15,8 +15,8 @@ from loomtrain.preflight.verify import gradient_chunks
 pytestmark = needs_native
 
 
-def use_our_product_everywhere():
-    matmul.ours_is_faster, matmul._SMALLEST_WEIGHT, matmul._FEWEST_MULTIPLICATIONS = lambda: True, 0, 0
+def use_our_operators_everywhere():
+    matmul._SMALLEST_WEIGHT = matmul._FEWEST_MULTIPLICATIONS = 0
     Cpu.compile_backend = "aot_eager"
 
 
@@ -53,7 +53,7 @@ def test_the_sums_are_autograds_and_a_users_hook_still_gets_the_gradient(zoo, pr
         f"precision={precision}",
         "trainer.gradient_clip_val=null",
     )
-    fused, hooked, missed_before, missed = on_ranks(words, fused_and_hooked, use_our_product_everywhere)
+    fused, hooked, missed_before, missed = on_ranks(words, fused_and_hooked, use_our_operators_everywhere)
     assert not missed_before and missed
     if precision == "fp32":
         assert_rounding(fused, hooked)

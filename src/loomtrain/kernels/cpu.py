@@ -18,7 +18,6 @@ def cpu_kernels(portable: bool, own_attention: bool) -> Kernels:
     kernels = Kernels(padded, logits_per_chunk=1 << 25, recompute_elementwise=True)
     if own := own_attention and native.supported():
         kernels = replace(kernels, attention=VarlenAttention(cpu_attention.attention, cpu_attention.suits, padded))
-    if own and matmul.ours_is_faster():
         kernels = replace(kernels, linear=matmul.own_linear, weight_gradient=matmul.own_weight_gradient)
         kernels = replace(kernels, mm=matmul.own_mm, grouped_mm=partial(grouped_mm, own=True), fuses_gradients=True)
     if portable:

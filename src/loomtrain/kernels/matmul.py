@@ -1,6 +1,7 @@
-"""The matrix product: torch's, and ours for AMD's CPUs with AVX-512.
+"""The matrix product: torch's, and the CPU's operators, which take ours where it is faster and fuse gradients' sums.
 
-There torch's MKL is slow in fp32. Its oneDNN, which serves bf16, generates and keeps code for every new number of rows.
+On AMD's CPUs with AVX-512, torch's MKL is slow in fp32. Its oneDNN, which serves bf16, generates and keeps code for
+every new number of rows. With AVX2, MKL is behind only where the right factor is transposed, as in a forward pass.
 """
 
 import ctypes
@@ -27,9 +28,16 @@ class _Product(ctypes.Structure):
 
 
 @cache
-def ours_is_faster() -> bool:
+def _is_amd() -> bool:
+    return "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+
+
+def ours_is_faster(a: Tensor, b: Tensor) -> bool:
     """By the kind of CPU and not by timing, so that one machine always gives the same bits."""
-    return native.instruction_set() != "avx2" and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+    if a.dtype != torch.float32:
+        return _is_amd()
+    large = a.shape[0] * b.numel() >= _FEWEST_MULTIPLICATIONS
+    return _is_amd() and large and (native.instruction_set() != "avx2" or b.stride(0) == 1)
 
 
 def torch_mm(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> Tensor:
@@ -68,9 +76,8 @@ def multiply(a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
     native.call("matmul", _Product(a.data_ptr(), b.data_ptr(), out.data_ptr(), *numbers))
 
 
-def _by_size(a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
-    small = a.dtype == torch.float32 and a.shape[0] * b.numel() < _FEWEST_MULTIPLICATIONS
-    (torch_mm if small else multiply)(a, b, out, add)
+def _faster_mm(a: Tensor, b: Tensor, out: Tensor, add: bool) -> None:
+    (multiply if ours_is_faster(a, b) else torch_mm)(a, b, out, add)
 
 
 def _empty_result(x: Tensor, weight: Tensor) -> Tensor:
@@ -78,7 +85,7 @@ def _empty_result(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _times_transposed(x: Tensor, weight: Tensor) -> Tensor:
-    _by_size(x, weight.T, out := _empty_result(x, weight), False)
+    _faster_mm(x, weight.T, out := _empty_result(x, weight), False)
     return out
 
 
@@ -88,7 +95,7 @@ def _empty_gradient(d_out: Tensor, x: Tensor, weight: Tensor) -> Tensor:
 
 def _weight_gradient(d_out: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     gradient = _empty_gradient(d_out, x, weight)
-    _by_size(d_out.T, x, *(claim_sum(weight) or (gradient, False)))
+    _faster_mm(d_out.T, x, *(claim_sum(weight) or (gradient, False)))
     return gradient
 
 
@@ -109,7 +116,7 @@ def _apply(x: Tensor, weight: Tensor) -> Tensor:
     return _Linear.apply(x, weight)
 
 
-_mm = operator("mm", _by_size, lambda *_: None, mutates=["out"])
+_mm = operator("mm", _faster_mm, lambda *_: None, mutates=["out"])
 _product = operator("product", _times_transposed, _empty_result)
 own_weight_gradient = operator("weight_gradient", _weight_gradient, _empty_gradient)
 _linear = differentiable("linear", _apply)
