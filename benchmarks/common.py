@@ -62,10 +62,17 @@ def random_tokens(folder: Path, rows: int, length: int) -> Path:
     return path
 
 
+def _cpu_info(key: str) -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines() if sys.platform == "linux" else []
+    return next((line.partition(": ")[2] for line in lines if line.startswith(key)), "")
+
+
+def has_bf16() -> bool:
+    return bool({"avx512_bf16", "amx_bf16"} & set(_cpu_info("flags").split()))
+
+
 def machine() -> str:
-    info = Path("/proc/cpuinfo").read_text().splitlines() if sys.platform == "linux" else []
-    name = next((line.partition(": ")[2] for line in info if line.startswith("model name")), platform.processor())
-    family = next((line.partition(": ")[2] for line in info if line.startswith("cpu family")), "?")
-    bf16 = "with" if any("avx512_bf16" in line or "amx_bf16" in line for line in info) else "without"
+    name, family = _cpu_info("model name") or platform.processor(), _cpu_info("cpu family") or "?"
+    bf16 = "with" if has_bf16() else "without"
     libraries = ", ".join(f"{library} {version(library)}" for library in ("torch", "transformers"))
     return f"{os.cpu_count()} cores of {name} (family {family}), {bf16} bf16; {libraries}"

@@ -5,9 +5,11 @@ import json
 import os
 from pathlib import Path
 
-from common import idle_bytes, machine, plan, scratch, train
+from common import has_bf16, idle_bytes, machine, plan, scratch, train
 from jobs import BF16, EAGER, FP32, ONE_THREAD, TORCHRUN, Job, speed
 from turns import Runner, in_turns, training
+
+PRECISIONS = (FP32, BF16) if has_bf16() else (FP32,)
 
 
 def memory(title: str, summary: dict, words: tuple[str, ...]) -> int:
@@ -33,7 +35,7 @@ def zero_memory(folder: Path) -> None:
 def zero_speed(folder: Path) -> None:
     os.environ.update(ONE_THREAD)
     job = Job(folder, "llama", 12, 1024, 2816, vocab_size=16000)
-    for precision in (FP32, BF16):
+    for precision in PRECISIONS:
         words = job.words(512, 2, "trainer.devices=2", "distributed_strategy.zero_stage=3", precision)
         train(folder, *words, "trainer.max_steps=1")  # fills the compile cache, so that the peak is a run's own
         peer = job.peer("fsdp_peer.py", 512, 2, *TORCHRUN, bf16=precision == BF16, compiled=False)
@@ -59,7 +61,7 @@ def experts(folder: Path) -> None:
     job = Job(folder, "mixtral", 6, 512, 1792, vocab_size=16000)
     # A loop over the experts would be compiled in pieces.
     modes = ("eager", False), ("grouped_mm", False), ("grouped_mm", True)
-    for precision in (FP32, BF16):
+    for precision in PRECISIONS:
         words = job.words(512, 4, "data.micro_batch_size=auto", precision)
         train(folder, *words, "trainer.max_steps=1")
         peers = (

@@ -43,6 +43,9 @@ def watched(run, stop):
 
     for block in run.model.blocks.values():
         block.core.register_forward_hook(around)
+    for bucket in run.buckets.trainable:  # stage 1 would fuse its gradients' sums, and so round them to bf16 once less
+        for parameter in bucket.parameters:
+            parameter.register_hook(lambda gradient: gradient)
     return three_steps(run, stop), ["".join(each) for each in seen[:8]]
 
 

@@ -42,7 +42,7 @@ def plant(fault):
     elif fault == "dropout":
         wrap(cpu_dropout, "keep_mask", lambda sound, like, rate, *own: sound(like, rate / 2, *own))
     elif fault == "error":
-        wrap(cpu_dropout, "keep_mask", lambda sound, *more: {}["planted"] if dist.get_rank() else sound(*more))
+        wrap(cpu_dropout, "dropout", lambda sound, *more, **_: {}["planted"] if dist.get_rank() else sound(*more))
     elif fault == "attention":
         wrap(cpu_attention, "attention", lambda sound, *more: sound(*more[:5], False, more[6]))
     elif fault == "bf16":
