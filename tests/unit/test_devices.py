@@ -11,7 +11,7 @@ from helpers.processes import ROOT
 from loomtrain import UserError, devices, load_config
 from loomtrain.config.layout import Layout
 from loomtrain.config.registry import resolve_accelerator
-from loomtrain.devices import hpu, trainium
+from loomtrain.devices import cpu, hpu, trainium
 from loomtrain.devices.cuda import Cuda
 from loomtrain.devices.tpu import Tpu
 from loomtrain.devices.xla import Xla
@@ -40,6 +40,14 @@ def test_missing_or_wrong_software_gets_the_install_command(zoo, machine, asked,
 def test_a_cloud_machines_network_card_is_no_tpu(machine):
     machine(pci("0x1ae0", "0x0042"), {})
     assert resolve_accelerator("auto") == "auto"
+
+
+def test_only_a_compiled_run_asks_for_huge_pages(zoo, tmp_path, monkeypatch):
+    monkeypatch.delenv("THP_MEM_ALLOC_ENABLE", raising=False)
+    monkeypatch.setattr(cpu, "_HUGE_PAGES", tmp_path / "enabled")
+    cpu._HUGE_PAGES.write_text("always [madvise] never")
+    configs = (load_config(zoo.config("llama"), [f"compile.enabled={on}"]) for on in (True, False))
+    assert [cpu.Cpu(config).environment() for config in configs] == [{"THP_MEM_ALLOC_ENABLE": "1"}, {}]
 
 
 def test_trainiums_ranks_and_nxdts_keys(zoo, machine):

@@ -37,9 +37,12 @@ class Cpu(Device):
         self.own_attention = config.compile.cpu_attention and not self.portable
 
     def environment(self) -> dict[str, str]:
-        """Where the kernel gives huge pages only on request, torch then asks for them."""
-        on_request = _HUGE_PAGES.exists() and "[madvise]" in _HUGE_PAGES.read_text()
-        return {"THP_MEM_ALLOC_ENABLE": os.environ.get("THP_MEM_ALLOC_ENABLE", "1")} if on_request else {}
+        """Where the kernel gives huge pages only on request, torch then asks for them.
+
+        It also aligns its blocks to pages, and an uncompiled run's many short-lived ones would fragment the heap.
+        """
+        wanted = self.config.compile.enabled and _HUGE_PAGES.exists() and "[madvise]" in _HUGE_PAGES.read_text()
+        return {"THP_MEM_ALLOC_ENABLE": os.environ.get("THP_MEM_ALLOC_ENABLE", "1")} if wanted else {}
 
     def count(self) -> int:
         return 1
