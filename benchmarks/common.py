@@ -68,6 +68,7 @@ def _cpu_info(key: str) -> str:
 
 
 def has_bf16() -> bool:
+    """Not asked of torch: loaded here, it would share pages with the runs whose memory is measured."""
     return bool({"avx512_bf16", "amx_bf16"} & set(_cpu_info("flags").split()))
 
 

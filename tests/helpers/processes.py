@@ -106,7 +106,7 @@ def on_ranks(words, work, patch=bool):
     return result.value
 
 
-def _launch(words, work, patch=bool):
+def _launch(words, work, patch):
     patch()
     return launcher_for(loomtrain.load_config(words[0], words[1:]))(work)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from loomtrain.data.batch import StaticShape
 from loomtrain.kernels import grouped_mm as grouped
-from loomtrain.kernels.matmul import torch_mm, torch_weight_gradient
+from loomtrain.kernels.matmul import own_weight_gradient, torch_mm, torch_weight_gradient
 from loomtrain.kernels.sdpa import sdpa_attention
 
 Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]  # query, key, value as (tokens, heads, size); dropout
@@ -41,5 +41,9 @@ class Kernels:
     logits_per_chunk: int = 1 << 27  # how many the LM head computes at a time
     sparse_embedding_grad: bool = False
     own_adamw: bool = False  # see optim/cpu_adamw.py
-    fuses_gradients: bool = False  # see gradient_fusion.py
     recompute_elementwise: bool = False  # in compiled blocks, which then save about a quarter fewer activations
+
+    @property
+    def fuses_gradients(self) -> bool:
+        """See gradient_fusion.py."""
+        return self.weight_gradient is own_weight_gradient

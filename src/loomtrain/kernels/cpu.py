@@ -19,7 +19,7 @@ def cpu_kernels(portable: bool, own_attention: bool) -> Kernels:
     if own := own_attention and native.supported():
         kernels = replace(kernels, attention=VarlenAttention(cpu_attention.attention, cpu_attention.suits, padded))
         kernels = replace(kernels, linear=matmul.own_linear, weight_gradient=matmul.own_weight_gradient)
-        kernels = replace(kernels, mm=matmul.own_mm, grouped_mm=partial(grouped_mm, own=True), fuses_gradients=True)
+        kernels = replace(kernels, mm=matmul.own_mm, grouped_mm=partial(grouped_mm, own=True))
     if portable:
         return kernels
     return replace(kernels, dropout=partial(cpu_dropout.dropout, own=own), sparse_embedding_grad=True, own_adamw=own)
