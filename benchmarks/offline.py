@@ -1,4 +1,4 @@
-"""versus_trainer.py's workloads with nothing to download, on one GPU in bf16: random weights, and random words.
+"""Llama-3.2-1B's shape and versus_trainer.py's workloads, on one GPU in bf16, with random weights and words.
 
 Without a GPU it runs small models on the CPU, which shows only that it works.
 """
@@ -9,7 +9,9 @@ import math
 import os
 import random
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from statistics import median
 
 import tokenizers
 import torch
@@ -21,14 +23,18 @@ from turns import Solo, training
 from versus_trainer import our_words, peer, summed_up
 from workloads import WORKLOADS, Workload
 
-ROUNDS = 3
+ROUNDS, LONG = 3, 4096
 SPECIAL = {"bos_token": "<s>", "pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>", "mask_token": "<mask>"}
 IDS = {"bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
 SMOLLM2 = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
 SMOLLM2 |= {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}
+LLAMA_1B = {"vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
+LLAMA_1B |= {"num_key_value_heads": 8, "max_position_embeddings": LONG, "tie_word_embeddings": True}
 ROBERTA = {"vocab_size": 50265, "max_position_embeddings": 514, "type_vocab_size": 1}
 SMALL = {"vocab_size": 2048, "hidden_size": 144, "intermediate_size": 256, "num_hidden_layers": 2}
+SMALL |= {"num_attention_heads": 3, "num_key_value_heads": 3}
 STAND_INS = {  # what it is, the model's class and sizes, and the batch on a GPU
+    "llama_1b": (f"Llama, blocks of {LONG:,}", "LlamaForCausalLM", LLAMA_1B, 2),
     "llama": ("Llama, blocks of 1,024", "LlamaForCausalLM", SMOLLM2, 8),
     "classes": ("BERT classes, ragged", "BertModel", {}, 128),
     "lora": ("Llama LoRA, ragged", "LlamaForCausalLM", SMOLLM2, 16),
@@ -51,7 +57,8 @@ def stand_in(name: str, small: bool, folder: Path) -> Workload:
     )
     tokenizer.save_pretrained(folder)
     title = f"{title}, {model.num_parameters() / 1e6:.0f}M weights, batch {batch}"
-    return replace(WORKLOADS[name], title=title, model=str(folder), batch=batch, micro_batch=batch)
+    long = replace(WORKLOADS["llama"], examples=partial(WORKLOADS["llama"].examples, length=LONG))
+    return replace(WORKLOADS.get(name, long), title=title, model=str(folder), batch=batch, micro_batch=batch)
 
 
 def random_rows(path: Path, count: int) -> str:
@@ -72,7 +79,7 @@ def random_rows(path: Path, count: int) -> str:
 def compare(name: str, device: str, folder: Path) -> Comparison:
     small = device == "cpu"
     workload, steps = stand_in(name, small, folder / "model"), 2 if small else 10
-    count = workload.batch * (60 if workload.ragged else 60 * (1 + steps))
+    count = workload.batch * (60 if workload.ragged else 240 * (1 + steps))
     both = workload.batches(random_rows(folder / "source.jsonl", count), steps)
     our_batches, peer_batches = (workload.repeated(batches, ROUNDS) for batches in both)
     words = our_words(workload, our_batches, folder)
@@ -82,9 +89,12 @@ def compare(name: str, device: str, folder: Path) -> Comparison:
         "precision=mixed_precision",
         "exp_manager.create_tensorboard_logger=false",
     ]
+    words += [f"data.seq_length={LONG}"] * (name == "llama_1b")
     ours = Solo(folder, training(*words, f"compile.enabled={not small}"))
     theirs = Solo(folder, peer(workload, peer_batches, "eager", folder, device, bf16=True))
     print(ours.output, flush=True)  # it tells if compiling failed
+    if "mfu" in ours.steps[-1]:
+        print(f"MFU, {workload.title}: {median(step['mfu'] for step in ours.steps):.0%}")
     return summed_up(workload, both, "eager", ROUNDS, [ours, theirs])
 
 

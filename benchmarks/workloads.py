@@ -88,9 +88,9 @@ def _blocks(rows, tokenizer, length):
     return (tokens[first : first + length] for first in range(0, len(tokens) - length, length))
 
 
-def _next_tokens(rows, tokenizer):
-    for block in _blocks(rows, tokenizer, 1024):
-        yield Example({"input_ids": block}, {"input_ids": block, "labels": block}, 1023)
+def _next_tokens(rows, tokenizer, length=1024):
+    for block in _blocks(rows, tokenizer, length):
+        yield Example({"input_ids": block}, {"input_ids": block, "labels": block}, length - 1)
 
 
 def _masked_tokens(rows, tokenizer):

@@ -60,9 +60,9 @@ else
   say "tests: none found"
 fi
 
-for workload in llama classes lora masked; do
+for workload in llama_1b classes masked llama lora; do
   part "benchmark $workload" benchmark 90 $((limit / 2)) "$python" "$root/benchmarks/offline.py" --only $workload
 done
-[ ! -e "$out/benchmark.log" ] || say "$(awk '/^\|/ && !seen[$0]++' "$out/benchmark.log")"
+[ ! -e "$out/benchmark.log" ] || say "$(awk '/^(\||MFU, )/ && !seen[$0]++' "$out/benchmark.log")"
 echo "The results are in $out"
 exit $failed
