@@ -39,6 +39,16 @@ def test_any_shape_and_layout_gives_the_product_with_any_number_of_threads(dtype
         assert torch.equal(again, out)
 
 
+@pytest.mark.usefixtures("instructions")
+@pytest.mark.parametrize("depth", [576, 768, 3072])
+def test_rounding_error_does_not_grow_with_a_long_sum(depth):
+    torch.manual_seed(0)
+    a, b, out = torch.randn(30, depth), torch.randn(depth, 70), torch.empty(30, 70)
+    matmul.multiply(a, b, out, False)
+    expected = a.double() @ b.double()
+    assert (out - expected).norm() < 3e-7 * expected.norm()  # MKL's is 2.5e-7, and one sum of 576 terms has 4.3e-7
+
+
 @needs_native
 @pytest.mark.parametrize("frozen", [False, True])
 def test_our_linear_layer_has_torchs_gradients_eager_and_compiled(frozen):

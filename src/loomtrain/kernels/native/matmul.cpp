@@ -69,10 +69,10 @@ void copy_strips(const Product& p, T* b, long depth, long columns, Matrix strips
 // A tile of which only a corner lies within `c`.
 template <int PACK>
 void corner(Left a, Matrix strip, Result result, Matrix c, long rows, long depth, long columns) {
-    float sums[TALL][STRIP];
-    multiply<PACK>(a, strip, SET, {sums[0], STRIP}, TALL, depth, round_up(columns, LANES));
-    for (long row = 0; row < rows; row++)
-        for (long i = 0; i < columns; i++) *c(row, i) = result == ADD ? sums[row][i] + *c(row, i) : sums[row][i];
+    float sums[TALL][STRIP] = {};
+    for (long row = 0; result == ADD && row < rows; row++) std::copy_n(c(row), columns, sums[row]);
+    multiply<PACK>(a, strip, result, {sums[0], STRIP}, TALL, depth, round_up(columns, LANES));
+    for (long row = 0; row < rows; row++) std::copy_n(sums[row], columns, c(row));
 }
 
 // Up to ROWS of the left factor, times the strips.

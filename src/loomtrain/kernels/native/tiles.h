@@ -188,27 +188,38 @@ inline Left transposed(Matrix matrix) {
 
 enum Result { SET, ADD };
 
-// c = a b, or c += a b. `rows` is a multiple of TALL, `depth` of PACK, and `columns` of LANES.
+// TALL rows of WIDE vectors. Rounding error grows with the length of a sum, so floats are summed 192 at a time.
+template <int PACK, long WIDE>
+[[gnu::always_inline]] inline void tile(Left a, Matrix b, Result result, Matrix c, long words) {
+    constexpr long TERMS = PACK == 1 ? 192 : INT32_MAX;
+    for (; words > 0; words -= TERMS, result = ADD) {
+        Floats sums[TALL][WIDE] = {};
+#pragma GCC unroll 4
+        for (long word = std::min(TERMS, words); word; word--, a.data += a.across, b.data += b.stride) {
+            UNROLLED for (long i = 0; i < TALL; i++) {
+                Floats factor = all(a.data[i * a.down]);
+                UNROLLED for (long j = 0; j < WIDE; j++)
+                    sums[i][j] = Packing<PACK>::add_product(sums[i][j], factor, load(b(0, j * LANES)));
+            }
+        }
+        if (result == ADD) {
+            UNROLLED for (long at = 0; at < TALL * WIDE; at++)
+                sums[at / WIDE][at % WIDE] += load(c(at / WIDE, at % WIDE * LANES));
+        }
+        UNROLLED for (long at = 0; at < TALL * WIDE; at++)
+            store(c(at / WIDE, at % WIDE * LANES), sums[at / WIDE][at % WIDE]);
+    }
+}
+
+// c = a b, or c += a b. `rows` is a multiple of TALL, `columns` of LANES, and `depth` a positive one of PACK.
 template <int PACK, long WIDE = VECTORS>
 [[gnu::noinline]] void multiply(Left a, Matrix b, Result result, Matrix c, long rows, long depth, long columns) {
     long column = 0;
-    for (; column + WIDE * LANES <= columns; column += WIDE * LANES)
-        for (long row = 0; row < rows; row += TALL) {
-            Floats sums[TALL][WIDE] = {};
-            const float *left = a.data + row * a.down, *right = b(0, column);
-#pragma GCC unroll 2
-            for (long word = 0; word < depth / PACK; word++, left += a.across, right += b.stride) {
-                UNROLLED for (long i = 0; i < TALL; i++) {
-                    Floats factor = all(left[i * a.down]);
-                    UNROLLED for (long j = 0; j < WIDE; j++)
-                        sums[i][j] = Packing<PACK>::add_product(sums[i][j], factor, load(right + j * LANES));
-                }
-            }
-            UNROLLED for (long at = 0; at < TALL * WIDE; at++) {
-                float* place = c(row + at / WIDE, column + at % WIDE * LANES);
-                store(place, result == ADD ? sums[at / WIDE][at % WIDE] + load(place) : sums[at / WIDE][at % WIDE]);
-            }
-        }
+    for (; column + WIDE * LANES <= columns; column += WIDE * LANES) {
+        Left left = a;
+        for (long row = 0; row < rows; row += TALL, left.data += TALL * a.down)
+            tile<PACK, WIDE>(left, b.from(0, column), result, c.from(row, column), depth / PACK);
+    }
     if constexpr (WIDE > 1)
         if (column < columns)
             multiply<PACK, WIDE - 1>(a, b.from(0, column), result, c.from(0, column), rows, depth, columns - column);
