@@ -18,7 +18,7 @@ class Softmax:
     """Of a chunk. The gradient of a row's loss is `slopes * scale`, and `scale` is applied to smaller tensors."""
 
     losses: Tensor
-    hits: Tensor  # whether the label has the highest logit
+    hits: Tensor  # whether the label is the logits' argmax; all false unless asked for
     slopes: Tensor  # for the logits that this rank holds
     scale: Tensor
 
@@ -33,18 +33,24 @@ class VocabParallelLinear(VocabParallel):
     def forward(self, hidden: Tensor) -> "Logits":
         return Logits(self.tp.all_gather(hidden), self)
 
-    def softmax(self, hidden: Tensor, labels: Tensor) -> Softmax:
+    def softmax(self, hidden: Tensor, labels: Tensor, finds_hits: bool = False) -> Softmax:
         logits = self.kernels.linear(hidden, self.weight, self.bias)
         rows, here = self.locate(labels[:, None])
         places = torch.arange(len(rows), device=rows.device)[:, None], rows  # `scatter_` would copy bf16 logits
         highest = self.tp.all_reduce_max(logits.amax(1, keepdim=True).float())
         wanted = (logits[places] - highest) * here
+        behind = self._is_behind(labels[:, None], logits, highest) if finds_hits else torch.ones_like(here)
         slopes, total = self.exponentiate(logits, highest)
-        wanted, total = self.tp.all_reduce_sum(torch.stack([wanted, total]))
+        wanted, total, behind = self.tp.all_reduce_sum(torch.stack([wanted, total, behind.float()]))
         slopes[places] = torch.where(here, (wanted.exp() - total).to(slopes.dtype), slopes[places])
         counts = labels != IGNORE
-        losses, hits = (total.log() - wanted)[:, 0] * counts, (wanted[:, 0] == 0) & counts
+        losses, hits = (total.log() - wanted)[:, 0] * counts, ((wanted == 0) & (behind == 0))[:, 0] & counts
         return Softmax(losses, hits, slopes, counts[:, None] / total)
+
+    def _is_behind(self, labels: Tensor, logits: Tensor, highest: Tensor) -> Tensor:
+        """Whether an earlier token of this shard has the highest logit. In bf16, ties are common."""
+        values, rows = logits.max(1, keepdim=True)
+        return (values == highest) & (rows + self.first_row < labels)
 
     def exponentiate(self, logits: Tensor, highest: Tensor) -> tuple[Tensor, Tensor]:
         """Also gives each row's sum, in fp32. The logits are used up."""
@@ -60,7 +66,7 @@ class Logits:
     output: VocabParallelLinear
 
     def cross_entropy(self, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """The summed loss, and how many labels had the highest logit."""
+        """The summed loss, and how many labels were the argmax. Training logs no accuracy, so there that is 0."""
         output, cp = self.output, self.output.cp
         inputs = self.hidden, output.weight, output.bias, cp.local_tokens(labels), output, torch.is_grad_enabled()
         total, hits = _CrossEntropy.apply(*inputs)
@@ -114,7 +120,7 @@ class _CrossEntropy(torch.autograd.Function):
         gradients = _Gradients(hidden, output) if grad else None
 
         def scored(chunk: slice) -> tuple[Tensor, Tensor]:
-            softmax = output.softmax(hidden[chunk], labels[chunk])
+            softmax = output.softmax(hidden[chunk], labels[chunk], finds_hits=not grad)
             if gradients:
                 gradients.add(chunk, softmax)
             return softmax.losses, softmax.hits
