@@ -8,7 +8,7 @@ from loomtrain.optim import cpu_adamw
 
 
 @pytest.mark.usefixtures("instructions")
-@pytest.mark.parametrize("size", [5, 256, 1003])
+@pytest.mark.parametrize("size", [5, 256, 5003])
 def test_it_is_torchs_adamw_on_the_scaled_gradient_and_rounds_the_result(size):
     torch.manual_seed(0)
     room, rounded = torch.randn(size + 1), torch.zeros(size + 1, dtype=torch.bfloat16)
@@ -25,5 +25,6 @@ def test_it_is_torchs_adamw_on_the_scaled_gradient_and_rounds_the_result(size):
             optimizer.step()
         torch.testing.assert_close(weight, exact.float(), atol=1e-6, rtol=1e-6)
         assert torch.equal(rounded[:size], weight.bfloat16())
+        assert ours.squared_norms.get(weight) == (pytest.approx(exact.square().sum().item()) if scale else None)
     torch.testing.assert_close(ours.state[weight], torchs.state[exact], atol=1e-7, rtol=1e-5, check_dtype=False)
     assert room[size] == beyond and rounded[size] == 0

@@ -124,15 +124,18 @@ class TrainStep:
         *totals, stopping = sums.cpu().tolist()
         return totals, stopping > 0
 
-    def squared_parameter_norm(self) -> Tensor:
-        squares = torch.stack([bucket.squared_norm(bucket.master) for bucket in self.buckets.all]).sum(0, keepdim=True)
+    def squared_parameter_norm(self, just_updated: bool = False) -> Tensor:
+        known = self.optimizer.squared_norms if just_updated and isinstance(self.optimizer, cpu_adamw.AdamW) else {}
+        terms = [bucket.squared_parameter_norm(known.get(bucket.master)) for bucket in self.buckets.all]
+        squares = torch.stack(terms).sum(0, keepdim=True)
         self.mesh.world.all_reduce(squares)
         self.mesh.device.mark_step()
         return squares
 
     def add_parameter_norm(self, result: StepResult) -> None:
         """Of the updated weights. It joins the step's other figures, so that the host waits only once."""
-        squares = self.squared_parameter_norm()  # first, so that with lazy tensors its graph holds nothing else
+        # First, so that with lazy tensors its graph holds nothing else.
+        squares = self.squared_parameter_norm(just_updated=not self.is_watched)
         result.values = torch.cat([result.values[:5], squares, result.values[6:]])
         vars(result).pop("_on_host", None)  # an optimizer that is not fused has had to read it
         self.mesh.device.mark_step()

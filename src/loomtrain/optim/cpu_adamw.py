@@ -1,4 +1,4 @@
-"""AdamW on our own kernel for x86. It does in one pass over memory what torch does in three."""
+"""AdamW on our own kernel for x86. It does in one pass over memory what torch does in four."""
 
 import ctypes
 from typing import Any
@@ -14,6 +14,7 @@ class _Update(ctypes.Structure):
         *((name, ctypes.c_void_p) for name in ("weights", "gradients", "means", "squares", "rounded")),
         *((name, ctypes.c_long) for name in ("size", "threads")),
         *((name, ctypes.c_double) for name in ("scale", "step", "rate", "beta1", "beta2", "eps", "decay")),
+        ("squared_norm", ctypes.c_double),
     )
 
 
@@ -26,9 +27,11 @@ class AdamW(torch.optim.AdamW):
         """`rounded` gives the bf16 copy of each weight that has one."""
         super().__init__(groups, lr, betas, eps)
         self.rounded = rounded
+        self.squared_norms: dict[Tensor, float] = {}  # of the weights that the last step updated
 
     def step(self, closure: Any = None) -> Any:
         loss = closure() if closure else None
+        self.squared_norms = {}
         for group in self.param_groups:
             for master in group["params"]:
                 if master.grad is not None:
@@ -45,4 +48,6 @@ class AdamW(torch.optim.AdamW):
         rounded = self.rounded[master].data_ptr() if master in self.rounded else None
         sizes = master.numel(), torch.get_num_threads()
         numbers = self.gradient_scale, state["step"], group["lr"], *group["betas"], group["eps"], group["weight_decay"]
-        native.call("adamw", _Update(*(each.data_ptr() for each in tensors), rounded, *sizes, *map(float, numbers)))
+        update = _Update(*(each.data_ptr() for each in tensors), rounded, *sizes, *map(float, numbers))
+        native.call("adamw", update)
+        self.squared_norms[master] = update.squared_norm

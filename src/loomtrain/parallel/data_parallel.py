@@ -99,6 +99,12 @@ class Bucket:
         norms = torch.linalg.vector_norm(partition.view(-1, _ALIGNMENT), dim=1, dtype=torch.float32)
         return norms.square().sum() * self.is_first_replica
 
+    def squared_parameter_norm(self, of_master: float | None) -> Tensor:
+        """`of_master` saves a pass over memory, unless other ranks hold the same `master`."""
+        if of_master is None or self.span != self.partition:
+            return self.squared_norm(self.master)
+        return torch.tensor(of_master * self.is_first_replica)
+
     def start_reduction(self) -> None:
         data = self.data
         if self.zero1:
