@@ -50,6 +50,12 @@ def test_a_run_is_saved_whatever_has_become_of_its_output(zoo, kind, number):
     assert job.wait(60).status == INTERRUPTED and saved() == [f"step-{summary('run')['global_step']}"]
 
 
+def test_a_signal_that_does_not_interrupt_a_blocked_print_still_saves_the_run(zoo):
+    signalled = callbacks("helpers.stalls.SignalledWhilePrinting")
+    job = Process(with_output_to, "pager", words(zoo, *LONG, "parallel=single", signalled))
+    assert job.wait(60).status == INTERRUPTED and saved() == ["step-3"]
+
+
 @pytest.mark.slow
 def test_under_nohup_and_with_no_output_at_all_it_trains_on(zoo):
     line = ["nohup", "sh", "-c", 'exec "$@" <&- >&- 2>&-', "sh", sys.executable, "-m", "loomtrain"]

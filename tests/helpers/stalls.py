@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 import warnings
 from pathlib import Path
@@ -73,6 +74,15 @@ class AsNccl(Callback):
         if self.what != "hang":
             os.kill(os.getpid(), getattr(signal, self.what))
         time.sleep(600)
+
+
+class SignalledWhilePrinting(Callback):
+    """Another thread takes the signal, so it does not interrupt the print. Nor would one that came just before."""
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        if trainer.global_step == 2:
+            threading.Timer(0.5, signal.raise_signal, [signal.SIGTERM]).start()
+            print("more than a pipe holds" * 10_000, flush=True)
 
 
 class Talkative(Callback):

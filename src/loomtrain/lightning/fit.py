@@ -100,6 +100,7 @@ def _fit(
             set_validation(trainer, True)
             trainer.validate(module, verbose=False)
 
+    held.enter_context(stop.interrupting_blocked_calls())
     stop.install_handlers()
     if run.validates_after(train_state.step) and (own or train_state.step == 0):
         validate()  # the initial model; or a validation that was interrupted

@@ -12,6 +12,7 @@ from loomtrain.utils import console
 
 _UNDER_NOHUP = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, *[signal.SIGHUP] * (not _UNDER_NOHUP))
+_HANDLED_WITHIN = 0.5  # seconds, unless the main thread is blocked
 _ECHO = 0.05  # seconds within which a launcher passes on a signal that we have had already
 
 
@@ -25,6 +26,33 @@ class PreemptionSignal:
         if threading.current_thread() is threading.main_thread():
             for number in SIGNALS:
                 signal.signal(number, self._handle)
+
+    @contextmanager
+    def interrupting_blocked_calls(self) -> Iterator[None]:
+        """Python runs a handler only between the main thread's calls, and a call may block for good.
+
+        A signal interrupts that call, unless it comes just before it or reaches another thread. Then SIGURG does.
+        """
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        reader, writer = os.pipe()
+        os.set_blocking(writer, False)
+        handler, wakeup_fd = signal.signal(signal.SIGURG, lambda *_: None), signal.set_wakeup_fd(writer)
+        threading.Thread(target=self._interrupt, args=(reader, threading.get_ident()), daemon=True).start()
+        try:
+            yield
+        finally:
+            signal.set_wakeup_fd(wakeup_fd)
+            signal.signal(signal.SIGURG, handler or signal.SIG_DFL)
+            os.close(writer)
+
+    def _interrupt(self, reader: int, main_thread: int) -> None:
+        while numbers := os.read(reader, 256):
+            time.sleep(_HANDLED_WITHIN)
+            if not self.signalled and set(numbers) & set(SIGNALS):
+                signal.pthread_kill(main_thread, signal.SIGURG)  # not the same again: a forked child may have had it
+        os.close(reader)
 
     def __call__(self) -> bool:
         self.heartbeat(True)
