@@ -99,7 +99,7 @@ class SubprocessCall:
         """Waits, and raises what the call raised."""
         while self.process.poll() is None:
             try:
-                self.process.wait()
+                time.sleep(0.05)  # not `wait`: a signal that came just before it would not be handled
             except KeyboardInterrupt:
                 self.process.terminate()
         with self._folder:
