@@ -66,12 +66,13 @@ class TrainStep:
     wants_save: bool = False  # this rank's clock says that a checkpoint is due
 
     def __post_init__(self) -> None:
-        self.gather, self.is_watched = ParamGather(self.buckets), True
+        self.gather = ParamGather(self.buckets)
+        self.one_pass: cpu_adamw.AdamW | None = None  # the optimizer, if it also scales gradients and takes the norm
 
     def expect_no_readers(self) -> None:
         """Nothing else reads the weights or gradients, so gathering and scaling may wait until those are used."""
         self.gather.overlap_with(self.model)
-        self.is_watched = False
+        self.one_pass = self.optimizer if isinstance(self.optimizer, cpu_adamw.AdamW) else None
 
     def forward_backward(self, batches: list[MicroBatch], step: int, stop: Callable[[], bool] = bool) -> StepResult:
         """Leave in the buckets the clipped gradient of the global batch's mean loss."""
@@ -93,8 +94,8 @@ class TrainStep:
         norm = squared_norm.sqrt() / count
         # A NaN must not get into the scale: it would stay in the buckets' padding, which no later step overwrites.
         scale = ((self.clip / (norm + 1e-6)).clamp(max=1).nan_to_num() if self.clip else 1) / count
-        if isinstance(self.optimizer, cpu_adamw.AdamW) and not self.is_watched:
-            self.optimizer.gradient_scale = scale
+        if self.one_pass:
+            self.one_pass.gradient_scale = scale
         else:
             for bucket in self.buckets.trainable:
                 bucket.gradients[bucket.owned].mul_(scale)
@@ -125,7 +126,7 @@ class TrainStep:
         return totals, stopping > 0
 
     def squared_parameter_norm(self, just_updated: bool = False) -> Tensor:
-        known = self.optimizer.squared_norms if just_updated and isinstance(self.optimizer, cpu_adamw.AdamW) else {}
+        known = self.one_pass.squared_norms if self.one_pass and just_updated else {}
         terms = [bucket.squared_parameter_norm(known.get(bucket.master)) for bucket in self.buckets.all]
         squares = torch.stack(terms).sum(0, keepdim=True)
         self.mesh.world.all_reduce(squares)
@@ -135,7 +136,7 @@ class TrainStep:
     def add_parameter_norm(self, result: StepResult) -> None:
         """Of the updated weights. It joins the step's other figures, so that the host waits only once."""
         # First, so that with lazy tensors its graph holds nothing else.
-        squares = self.squared_parameter_norm(just_updated=not self.is_watched)
+        squares = self.squared_parameter_norm(just_updated=True)
         result.values = torch.cat([result.values[:5], squares, result.values[6:]])
         vars(result).pop("_on_host", None)  # an optimizer that is not fused has had to read it
         self.mesh.device.mark_step()
