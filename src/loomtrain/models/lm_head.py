@@ -18,7 +18,6 @@ class Softmax:
     """Of a chunk. The gradient of a row's loss is `slopes * scale`, and `scale` is applied to smaller tensors."""
 
     losses: Tensor
-    hits: Tensor  # whether the label is the logits' argmax; all false unless asked for
     slopes: Tensor  # for the logits that this rank holds
     scale: Tensor
 
@@ -33,24 +32,27 @@ class VocabParallelLinear(VocabParallel):
     def forward(self, hidden: Tensor) -> "Logits":
         return Logits(self.tp.all_gather(hidden), self)
 
-    def softmax(self, hidden: Tensor, labels: Tensor, finds_hits: bool = False) -> Softmax:
-        logits = self.kernels.linear(hidden, self.weight, self.bias)
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Of this rank's share of the vocabulary."""
+        return self.kernels.linear(hidden, self.weight, self.bias)
+
+    def softmax(self, logits: Tensor, labels: Tensor) -> Softmax:
+        """The logits are used up."""
         rows, here = self.locate(labels[:, None])
         places = torch.arange(len(rows), device=rows.device)[:, None], rows  # `scatter_` would copy bf16 logits
         highest = self.tp.all_reduce_max(logits.amax(1, keepdim=True).float())
         wanted = (logits[places] - highest) * here
-        behind = self._is_behind(labels[:, None], logits, highest) if finds_hits else torch.ones_like(here)
         slopes, total = self.exponentiate(logits, highest)
-        wanted, total, behind = self.tp.all_reduce_sum(torch.stack([wanted, total, behind.float()]))
+        wanted, total = self.tp.all_reduce_sum(torch.stack([wanted, total]))
         slopes[places] = torch.where(here, (wanted.exp() - total).to(slopes.dtype), slopes[places])
         counts = labels != IGNORE
-        losses, hits = (total.log() - wanted)[:, 0] * counts, ((wanted == 0) & (behind == 0))[:, 0] & counts
-        return Softmax(losses, hits, slopes, counts[:, None] / total)
+        return Softmax((total.log() - wanted)[:, 0] * counts, slopes, counts[:, None] / total)
 
-    def _is_behind(self, labels: Tensor, logits: Tensor, highest: Tensor) -> Tensor:
-        """Whether an earlier token of this shard has the highest logit. In bf16, ties are common."""
-        values, rows = logits.max(1, keepdim=True)
-        return (values == highest) & (rows + self.first_row < labels)
+    def argmax(self, logits: Tensor) -> Tensor:
+        """Over all ranks, the first token with the highest logit. In bf16, ties are common."""
+        values, rows = logits.max(1)
+        is_highest = values == self.tp.all_reduce_max(values.float().clone())
+        return -self.tp.all_reduce_max(torch.where(is_highest, -(rows + self.first_row).float(), -torch.inf))
 
     def exponentiate(self, logits: Tensor, highest: Tensor) -> tuple[Tensor, Tensor]:
         """Also gives each row's sum, in fp32. The logits are used up."""
@@ -118,16 +120,20 @@ class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, labels: Tensor, output: Any, grad: bool) -> Any:
         gradients = _Gradients(hidden, output) if grad else None
+        hits = labels.new_zeros(())
 
-        def scored(chunk: slice) -> tuple[Tensor, Tensor]:
-            softmax = output.softmax(hidden[chunk], labels[chunk], finds_hits=not grad)
+        def losses(chunk: slice) -> Tensor:
+            logits = output.logits(hidden[chunk])
+            if not grad:
+                hits.add_((output.argmax(logits) == labels[chunk]).sum())
+            softmax = output.softmax(logits, labels[chunk])
             if gradients:
                 gradients.add(chunk, softmax)
-            return softmax.losses, softmax.hits
+            return softmax.losses
 
-        losses, hits = zip(*map(scored, _chunks(hidden, output)), strict=True)
+        total = torch.cat([losses(chunk) for chunk in _chunks(hidden, output)]).sum()
         ctx.gradients = gradients and gradients.all()
-        return torch.cat(losses).sum(), torch.cat(hits).sum()
+        return total, hits
 
     @staticmethod
     def backward(ctx: Any, d_loss: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
@@ -142,12 +148,13 @@ class _LogProbabilities(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, labels: Tensor, output: Any) -> Tensor:
         ctx.save_for_backward(hidden, labels)
         ctx.output = output
-        return -torch.cat([output.softmax(hidden[chunk], labels[chunk]).losses for chunk in _chunks(hidden, output)])
+        chunks = _chunks(hidden, output)
+        return -torch.cat([output.softmax(output.logits(hidden[chunk]), labels[chunk]).losses for chunk in chunks])
 
     @staticmethod
     def backward(ctx: Any, d_scores: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, labels = ctx.saved_tensors
-        gradients = _Gradients(hidden, ctx.output)
-        for chunk in _chunks(hidden, ctx.output):
-            gradients.add(chunk, ctx.output.softmax(hidden[chunk], labels[chunk]), -d_scores[chunk, None])
+        (hidden, labels), output = ctx.saved_tensors, ctx.output
+        gradients = _Gradients(hidden, output)
+        for chunk in _chunks(hidden, output):
+            gradients.add(chunk, output.softmax(output.logits(hidden[chunk]), labels[chunk]), -d_scores[chunk, None])
         return *gradients.all(), None, None

@@ -189,5 +189,5 @@ def _calls(run: Run, layers: list[int], lengths: list[int]) -> list[tuple[Compil
             result = model(range(layer, layer + 1), x, batch)
         if isinstance(result, Logits):
             with torch.no_grad():
-                result.output.softmax(result.hidden[:2], batch.labels[:2])
+                result.output.softmax(result.output.logits(result.hidden[:2]), batch.labels[:2])
     return seen
