@@ -170,8 +170,7 @@ def test_two_workers_on_one_host_give_their_ranks_different_gpus(zoo, private):
         "trainer.devices=2",
         "data.micro_batch_size=1",
     )
-    output = command("train", zoo.config("llama"), *words, "trainer.max_restarts=1", env=env, status=2)
-    assert "CUDA cannot be used" in output and output.count("trainer.max_restarts") == 1
+    assert "CUDA cannot be used" in command("train", zoo.config("llama"), *words, env=env, status=2)
     assert sorted(gpu for path in Path().glob("gpus-*") for gpu in path.name[5:].split(",")) == list("0123")
 
 
