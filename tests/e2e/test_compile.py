@@ -101,7 +101,7 @@ def test_the_loss_over_a_large_vocabulary_is_compiled_ahead_for_each_size_of_sha
 
 
 @pytest.mark.slow
-def test_lengths_on_both_sides_of_the_compilers_thresholds_in_three_dimensions(zoo, tmp_path):
+def test_long_and_short_micro_batches_in_three_dimensions_need_no_graph_after_compiling_ahead(zoo, tmp_path):
     name = "bert_classes"
     short, long = zoo.rows(name, 2), zoo.rows(name, 1800)
     rows = write_rows(tmp_path / "rows.jsonl", long + short)  # about 10,000 tokens a micro-batch, then a few
@@ -191,10 +191,10 @@ def test_graphs_are_kept_apart_by_the_source_of_our_operators(monkeypatch):
     """With the same forward graph, torch would reuse a backward graph that an earlier version traced."""
     version, read = regions._operators_version.__wrapped__, Path.read_text
     before, changed = version(), []
-    for name in ("matmul.py", "column_products.py", "mesh.py"):
+    for name in ("matmul.py", "column_products.py", "torch_private.py", "mesh.py"):
         monkeypatch.setattr(Path, "read_text", lambda path, *_, name=name: read(path) + "#" * (path.name == name))
         changed.append(version() != before)
-    assert changed == [True, True, False]
+    assert changed == [True, True, True, False]
 
 
 def test_a_miss_says_what_differs(zoo, tmp_path):

@@ -1,5 +1,6 @@
 """Each of these fails when torch moves the private API behind it. test_compile.py uses them for real."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -7,7 +8,6 @@ import pytest
 import torch
 from helpers.processes import Process, on_ranks
 
-from loomtrain.compilation.regions import Region
 from loomtrain.utils import torch_private
 
 
@@ -108,10 +108,17 @@ def test_the_backward_graph_is_compiled_ahead_and_counted(tmp_path):
     ]
 
 
-def test_the_typical_length_lies_on_the_real_ones_side_of_inductors_threshold():
-    limit = torch_private.LONG_SUM
-    assert f"chunk_size = {limit}" in (Path(torch.__file__).parent / "_inductor/codegen/cpp.py").read_text()
-    for ranks in (1, 2, 3, 32):
-        for tokens in (2, limit // ranks, limit // ranks + 1, limit, limit + 1, 10 * limit):
-            typical = Region("post_attention", True, ranks).typical(tokens)
-            assert (typical > limit, typical * ranks > limit) == (tokens > limit, tokens * ranks > limit)
+def sums_of_tenths(folder):
+    """Over tokens and heads, as is the gradient of a norm of queries. In fp32, a long plain sum of them drifts."""
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
+    torch_private.configure_inductor()
+    total, sums = torch.compile(lambda x: x.sum((0, 1)), dynamic=False), []
+    for length in (2, 700, 100_000):
+        torch_private.mark_length_dynamic(x := torch.full((length, 6, 16), 0.1), 1024)
+        sums.append(total(x)[0].item())
+    return sums, torch_private.graphs_traced()
+
+
+def test_one_graph_sums_any_number_of_terms_accurately(tmp_path):
+    result = Process(sums_of_tenths, str(tmp_path)).wait()
+    assert result.value == (pytest.approx([1.2, 420, 60_000], rel=1e-4), 1), result.output

@@ -27,7 +27,7 @@ from loomtrain.parallel.mesh import Mesh
 from loomtrain.utils import console, torch_private
 from loomtrain.utils.files import digest
 
-_LONG = torch_private.LONG_SUM
+_TYPICAL_TOKENS = 1024  # graphs are tuned for it, and not for the first length met, so a resumed run gets the same ones
 _LARGE_VOCABULARY = 10_000  # below it, the loss takes less time than compiling it would
 _UNEVEN = "whether the shards differ in size"
 _BLOCK_FIELDS = """model_type hidden_size ffn_size heads kv_heads head_size activation norm_eps attention_bias mlp_bias
@@ -42,24 +42,13 @@ class Region:
 
     def mark(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         """The first input has this rank's tokens; another may have those of all ranks."""
+        typical = max(2, _TYPICAL_TOKENS // self.ranks)
         for tensor in inputs if self.varies else ():
-            torch_private.mark_length_dynamic(tensor, self.typical(len(inputs[0])) * len(tensor) // len(inputs[0]))
+            torch_private.mark_length_dynamic(tensor, typical * len(tensor) // len(inputs[0]))
         return inputs
 
-    def typical(self, tokens: int) -> int:
-        """The length to tune the graph for: the same whichever is met first, so a resumed run gets the same graph.
 
-        The compiler makes its choices for this length, so it must lie on the real one's side of every threshold.
-        """
-        if tokens * self.ranks <= _LONG:
-            return max(2, _LONG // 4 // self.ranks)
-        return _LONG if tokens <= _LONG else 2 * _LONG
-
-
-class LossRegion(Region):
-    def typical(self, tokens: int) -> int:
-        """It has no sum over the tokens, so one graph serves any number of them."""
-        return _LONG // 4
+LOSS = Region("exponentiate", True, 1)
 
 
 def wrap_regions(model: Model, shape: BatchShape, call: Callable[..., Any]) -> None:
@@ -78,7 +67,7 @@ def wrap_regions(model: Model, shape: BatchShape, call: Callable[..., Any]) -> N
         if isinstance(module, VocabParallelLinear) and compiles_loss(
             model.architecture, model.head_kind, bool(shape.static)
         ):
-            wrap(module, LossRegion("exponentiate", True, 1))
+            wrap(module, LOSS)
 
 
 def compiles_loss(architecture: Architecture, head: Head, static: bool) -> bool:
@@ -123,12 +112,13 @@ def cache_for(config: Config, model: Model, shape: BatchShape, mesh: Mesh, dtype
 
 @cache
 def _operators_version() -> str:
-    """The compiler's own keys do not cover a custom operator's backward pass, or the shapes that it gives."""
+    """The compiler's own keys do not cover a custom operator's backward pass or shapes, nor our changes to it."""
     package = Path(__file__).parents[1]
     sources = (
         path.read_text("utf-8") for part in ("kernels", "parallel") for path in sorted((package / part).glob("*.py"))
     )
-    return digest([source for source in sources if "kernels.operators" in source])[:8]
+    changes = Path(torch_private.__file__).read_text("utf-8")
+    return digest([changes, *(source for source in sources if "kernels.operators" in source)])[:8]
 
 
 class Compiler:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import groupby, product
+from itertools import product
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from loomtrain.compilation.cache import GraphCache
 from loomtrain.compilation.regions import (
-    LossRegion,
+    LOSS,
     Region,
     cache_for,
     compile_region,
@@ -62,7 +62,7 @@ class CompileUnit:
     rank: int = field(compare=False)
 
     def __str__(self) -> str:
-        if isinstance(self.region, LossRegion):
+        if self.region == LOSS:
             return "the loss"
         side = "before" if self.region.name == "pre_attention" else "after"
         mode = ("training" if self.training else "validation") + ", any length" * self.region.varies
@@ -125,10 +125,8 @@ def compile_unit(target: Target, unit: CompileUnit) -> Compiled:
     """In a process of its own."""
     started, device = time.monotonic(), target.take_device()
     with fake_run(target.config, target.task, target.layout, unit.rank, device) as run:
-        # The compiler makes another graph where a length passes one of its thresholds.
-        lengths = [run.shape.max_tokens]
-        while unit.region.varies and lengths[-1] > run.shape.padded(0):
-            lengths.append(lengths[-1] // 2)
+        # One graph should serve both. If the compiler disagrees, that shows now and not in training.
+        lengths = [run.shape.max_tokens, *[run.shape.padded(0)] * unit.region.varies]
         calls = {
             tuple(map(len, inputs)): (eager, inputs)
             for met, eager, inputs in _calls(run, [unit.layer], lengths)
@@ -142,12 +140,11 @@ def compile_unit(target: Target, unit: CompileUnit) -> Compiled:
 
     try:
         run.model.train(unit.training)
-        for _, alike in groupby(calls.values(), lambda call: unit.region.typical(len(call[1][0]))):
-            torch.compiler.reset()  # a run may meet any class of lengths first, and tunes its graph for that one
-            compiled = compile_region(device, eager, torch_private.inductor_then(instead_of_running))
-            for _, inputs in alike:
-                with suppress(_Done), torch.set_grad_enabled(unit.training):
-                    compiled(*unit.region.mark(tuple(map(_real, inputs)) if unit.region.varies else inputs))
+        torch.compiler.reset()
+        compiled = compile_region(device, eager, torch_private.inductor_then(instead_of_running))
+        for _, inputs in calls.values():
+            with suppress(_Done), torch.set_grad_enabled(unit.training):
+                compiled(*unit.region.mark(tuple(map(_real, inputs)) if unit.region.varies else inputs))
     except torch_private.compiler_error() as error:
         reason = str(error).strip().splitlines()[0]
         raise RunError(f"{reason}\nInstall a C++ compiler, or set compile.enabled=false.") from error

@@ -5,14 +5,13 @@ import os
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import cache
 from typing import Any
 
 import torch
 from torch.distributed import _functional_collectives as functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-
-LONG_SUM = 4096  # Inductor makes another graph for a sum of more terms than this
 
 # torch 2.13 renamed both.
 _all_gather = getattr(functional, "all_gather_single_autograd", None) or functional.all_gather_tensor_autograd
@@ -122,6 +121,24 @@ def configure_inductor() -> None:
     inductor.compile_threads = 1  # each rank would start a pool of workers, at a few hundred MB each
     # It starts an interpreter for each instruction set, to see that a library loads. Our first graph shows that too.
     VecISA._probe_load = lambda *_: True
+    _choose_no_kernel_by_length()
+
+
+@cache
+def _choose_no_kernel_by_length() -> None:
+    """Inductor would choose by the typical length, and then refuse a real one on the other side of its threshold."""
+    from torch._inductor import config as inductor
+    from torch._inductor.codegen.cpp import CppKernel
+
+    by_size = CppKernel.need_use_acc_helper
+
+    def sums_in_chunks(kernel: Any, kind: str, dtype: torch.dtype, use_scalar: bool) -> bool:
+        varies = any(size.free_symbols for size in kernel.call_ranges[kernel.reduction_depth :])
+        return (varies and (kind, dtype) == ("sum", torch.float32)) or by_size(kernel, kind, dtype, use_scalar)
+
+    CppKernel.need_use_acc_helper = sums_in_chunks
+    if hasattr(inductor.triton, "mix_order_reduction"):  # a GPU's, in later versions of torch
+        inductor.triton.mix_order_reduction = False
 
 
 def inductor_then(instead: Callable[..., Any]) -> Callable[..., Any]:
