@@ -274,7 +274,7 @@ class TrainingJob:
             tables = self._score_tables(progress, outcome)
             for line in describe_ending(self.run, self.directory, summary, tables.as_text()):
                 console.say(line)
-            write_run_report(self.directory, summary, tables.by_title(summary.step_of_model))
+            write_run_report(self.directory, summary, tables.sections(summary.step_of_model))
             return summary
 
         return self.group.on_first_rank(on_first_rank)

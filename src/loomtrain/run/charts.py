@@ -2,12 +2,11 @@
 
 import colorsys
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
-from statistics import fmean
 from typing import NamedTuple
 
-from loomtrain.run.records import Record
-from loomtrain.utils.arithmetic import ceil_div
+from loomtrain.run.curves import Curves, Point
 
 WIDTH = 540
 HEIGHT = 290
@@ -17,18 +16,9 @@ RIGHT = 510
 TOP = 12
 BOTTOM = 244
 
-_MOST_POINTS = 400  # on a curve; beyond that, each is the mean of several steps
 _MOST_DOTS = 40  # a curve of so few points shows each
 _MOST_TICKS = 6
 _FEWEST_STEPS = 4  # on the axis, so that its ticks are whole steps
-
-
-class Point(NamedTuple):
-    x: float
-    y: float
-
-
-Curves = dict[str, list[Point]]  # by name; x is the step, and y the value
 
 
 @dataclass(frozen=True)
@@ -45,10 +35,13 @@ class Line:
     name: str
     colour: str
     points: list[Point]  # in the picture
+    faint_points: list[Point]  # the values before smoothing, if it is smoothed
 
     @property
     def dots(self) -> list[Point]:
-        return self.points if len(self.points) <= _MOST_DOTS else []
+        if self.faint_points or len(self.points) > _MOST_DOTS:
+            return []
+        return self.points
 
 
 class Tick(NamedTuple):
@@ -86,25 +79,6 @@ class Chart:
     markers: list[Marker]
 
 
-def curve(records: list[Record], key: str) -> list[Point]:
-    """Return a metric by step. Steps at which it is missing or was not finite are left out."""
-    points = []
-    for record in records:
-        if record.get(key) is not None:
-            points.append(Point(record["global_step"], record[key]))
-    if len(points) <= _MOST_POINTS:
-        return points
-
-    group_size = ceil_div(len(points), _MOST_POINTS)
-    means = []
-    for first in range(0, len(points), group_size):
-        group = points[first : first + group_size]
-        step = fmean(point.x for point in group)
-        value = fmean(point.y for point in group)
-        means.append(Point(step, value))
-    return means
-
-
 def lay_out(curves_by_title: dict[str, Curves], markers: list[Marker]) -> list[Chart]:
     """Make a chart for each title that has any point.
 
@@ -113,31 +87,36 @@ def lay_out(curves_by_title: dict[str, Curves], markers: list[Marker]) -> list[C
     colours: dict[str, str] = {}
     steps: list[float] = [_FEWEST_STEPS]
     for curves in curves_by_title.values():
-        for name, points in curves.items():
+        for name, curve in curves.items():
             colours.setdefault(name, _colour(len(colours)))
-            steps += [point.x for point in points]
+            steps += [point.x for point in (*curve.points, *curve.raw)]
     for marker in markers:
         steps += marker.steps
     x_axis = Axis(0, max(steps), LEFT, RIGHT)
 
     charts = []
     for title, curves in curves_by_title.items():
-        drawn = {name: points for name, points in curves.items() if points}
+        drawn = {name: curve for name, curve in curves.items() if curve.points}
         if not drawn:
             continue
         y_axis = _y_axis(drawn)
         lines = []
-        for name, points in drawn.items():
-            places = [Point(x_axis.place(step), y_axis.place(value)) for step, value in points]
-            lines.append(Line(name, colours[name], places))
+        for name, curve in drawn.items():
+            places = _places(curve.points, x_axis, y_axis)
+            faint_places = _places(curve.raw, x_axis, y_axis)
+            lines.append(Line(name, colours[name], places, faint_places))
         charts.append(Chart(title, x_axis, y_axis, lines, markers))
     return charts
 
 
+def _places(points: Iterable[Point], x_axis: Axis, y_axis: Axis) -> list[Point]:
+    return [Point(x_axis.place(step), y_axis.place(value)) for step, value in points]
+
+
 def _y_axis(curves: Curves) -> Axis:
     values = []
-    for points in curves.values():
-        values += [point.y for point in points]
+    for curve in curves.values():
+        values += [point.y for point in (*curve.points, *curve.raw)]
     low = min(values)
     high = max(values)
     if high - low <= 1e-3 * abs(high):  # a flat curve needs a range too

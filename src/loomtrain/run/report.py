@@ -9,9 +9,10 @@ from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
 from loomtrain.config.run_settings import to_yaml
-from loomtrain.run.charts import HEIGHT, WIDTH, Chart, Curves, Marker, curve, lay_out
+from loomtrain.run.charts import HEIGHT, WIDTH, Chart, Marker, lay_out
+from loomtrain.run.curves import run_curves, score_keys, sweep_curves
 from loomtrain.run.directory import RunDirectory
-from loomtrain.run.records import Record, Restart, is_validation
+from loomtrain.run.records import Restart
 from loomtrain.run.summary import Summary
 from loomtrain.utils.console import printable
 from loomtrain.utils.fencing import Fence
@@ -27,14 +28,20 @@ _SIGNATURE = (
     '<!DOCTYPE html>\n<html lang="en"><meta charset="utf-8">'
     '<meta name="generator" content="loomtrain">'
 )
-_TRAINING_TITLES = {
-    "reduced_train_loss": "Training loss",
-    "lr": "Learning rate",
-    "tokens_per_second": "Tokens per second",
-}
 _RESTART_HEADER = ["when", "layout", "from step", "steps lost", "seconds lost"]
 _GREY = "#888"
 _GREEN = "#18863b"
+
+
+@dataclass(frozen=True)
+class Section:
+    """A table under its title."""
+
+    title: str
+    table: Table
+    # How dark each cell is, from 0 to 1. The header and each row's name have no entry.
+    shades: list[list[float]] = field(default_factory=list)
+    holds_texts: bool = False  # which wrap, and are aligned on the left
 
 
 @dataclass(frozen=True)
@@ -45,18 +52,18 @@ class Page:
     facts: dict[str, str] = field(default_factory=dict)  # of a run
     comparison: Table = field(default_factory=list)  # of a sweep's runs
     charts: list[Chart] = field(default_factory=list)
-    tables: dict[str, Table] = field(default_factory=dict)  # by title
+    sections: list[Section] = field(default_factory=list)
     config: str = ""
 
 
-def write_run_report(directory: RunDirectory, summary: Summary, tables: dict[str, Table]) -> None:
+def write_run_report(directory: RunDirectory, summary: Summary, scores: list[Section]) -> None:
     def make_page() -> Page:
         restarts = directory.restarts()
         return Page(
             title="/".join(directory.path.parts[-2:]),
             facts=_facts(summary),
-            charts=lay_out(_run_curves(directory.records()), _markers(summary, restarts)),
-            tables=tables | _restart_tables(restarts),
+            charts=lay_out(run_curves(directory.records()), _markers(summary, restarts)),
+            sections=[*scores, *_restart_sections(restarts)],
             config=to_yaml(directory.config, with_arguments=False),
         )
 
@@ -67,7 +74,8 @@ def write_sweep_report(
     folder: Path, title: str, comparison: Table, runs: Mapping[str, RunDirectory]
 ) -> None:
     def make_page() -> Page:
-        charts = lay_out(_sweep_curves(runs), markers=[])
+        records = {name: directory.records() for name, directory in runs.items()}
+        charts = lay_out(sweep_curves(records), markers=[])
         return Page(title, comparison=comparison, charts=charts)
 
     _write(folder, make_page, Fence())
@@ -122,16 +130,22 @@ def _facts(summary: Summary) -> dict[str, str]:
         facts["best step"] = f"{summary.best_step:,}, with {summary.monitor} {score}"
     if summary.exported_step is not None:
         facts["exported model"] = f"step {summary.exported_step:,}"
-    score_keys = _score_keys([summary.metrics])
-    if score_keys:
-        scores = [f"{key} {shown(summary.metrics[key])}" for key in score_keys]
+    scores = [f"{key} {shown(summary.metrics[key])}" for key in score_keys([summary.metrics])]
+    if scores:
         facts["last validation"] = ", ".join(scores)
     if summary.layout:
-        layout = ", ".join(f"{name} {size}" for name, size in summary.layout.items())
-        facts["ran on"] = f"{summary.device}, {summary.precision}; {layout}"
+        facts["ran on"] = f"{summary.device} in {summary.precision}, {_ranks(summary.layout)}"
     if summary.error is not None:
         facts["error"] = summary.error
     return facts
+
+
+def _ranks(layout: dict[str, int]) -> str:
+    """Describe a layout by the kinds of parallelism that it uses."""
+    used = [f"{name.upper()} {size}" for name, size in layout.items() if size > 1]
+    if not used:
+        return "on one rank"
+    return "with " + ", ".join(used).replace("VIRTUAL_PP", "virtual PP")
 
 
 def _markers(summary: Summary, restarts: list[Restart]) -> list[Marker]:
@@ -143,45 +157,10 @@ def _markers(summary: Summary, restarts: list[Restart]) -> list[Marker]:
     return markers
 
 
-def _restart_tables(restarts: list[Restart]) -> dict[str, Table]:
+def _restart_sections(restarts: list[Restart]) -> list[Section]:
     if not restarts:
-        return {}
+        return []
     rows = [_RESTART_HEADER]
     for restart in restarts:
         rows.append([str(value) for value in astuple(restart)])
-    return {"Restarts": rows}
-
-
-def _run_curves(records: list[Record]) -> dict[str, Curves]:
-    """Group the curves by chart. All losses share one, and so do a metric's named sets."""
-    charts: dict[str, Curves] = {}
-    for key, title in _TRAINING_TITLES.items():
-        if key == "reduced_train_loss":
-            title = "Loss"
-        charts[title] = {"training": curve(records, key)}
-    for key in _score_keys(records):
-        metric, _, set_name = key.partition("/")
-        title = "Loss" if metric == "val_loss" else metric
-        name = f"validation: {set_name}" if set_name else "validation"
-        charts.setdefault(title, {})[name] = curve(records, key)
-    return charts
-
-
-def _sweep_curves(runs: Mapping[str, RunDirectory]) -> dict[str, Curves]:
-    """Make a chart of each metric, with a curve for each run."""
-    charts: dict[str, Curves] = {}
-    for name, directory in runs.items():
-        records = directory.records()
-        for key in (*_TRAINING_TITLES, *_score_keys(records)):
-            title = _TRAINING_TITLES.get(key, key)
-            charts.setdefault(title, {})[name] = curve(records, key)
-    return charts
-
-
-def _score_keys(records: list[Record]) -> list[str]:
-    """List the validations' metrics in the order of their first appearance."""
-    seen: Record = {}
-    for record in records:
-        if is_validation(record):
-            seen |= record
-    return [key for key in seen if key.startswith("val_") and not key.startswith("val_samples")]
+    return [Section("Restarts", rows)]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from loomtrain.engine.spec import RunSpec
-from loomtrain.run.report import Table
+from loomtrain.run.report import Section, Table
 from loomtrain.utils import console
 
 _LONGEST_NAME = 32  # on the console
@@ -17,6 +17,8 @@ class ScoreTables:
 
     by_class: Table = field(default_factory=list)
     confusion: Table = field(default_factory=list)
+    # Of each true class's examples, the share that was predicted as each class.
+    confusion_shares: list[list[float]] = field(default_factory=list)
 
     def as_text(self) -> str:
         parts = []
@@ -26,13 +28,14 @@ class ScoreTables:
             parts.append(f"Confusion table:\n{_for_console(self.confusion)}")
         return "\n\n".join(parts)
 
-    def by_title(self, step: int) -> dict[str, Table]:
-        tables = {}
+    def sections(self, step: int) -> list[Section]:
+        sections = []
         if self.by_class:
-            tables[f"Scores by class at step {step:,}"] = self.by_class
+            sections.append(Section(f"Scores by class at step {step:,}", self.by_class))
         if self.confusion:
-            tables[f"Confusion matrix at step {step:,}"] = self.confusion
-        return tables
+            title = f"Confusion matrix at step {step:,}"
+            sections.append(Section(title, self.confusion, self.confusion_shares))
+        return sections
 
 
 def score_tables(spec: RunSpec, loss_sums: np.ndarray) -> ScoreTables:
@@ -40,10 +43,18 @@ def score_tables(spec: RunSpec, loss_sums: np.ndarray) -> ScoreTables:
     if not loss_sums.any():  # there was none, or it had nothing to predict
         return ScoreTables()
     loss = spec.objective.unflatten(loss_sums)
-    return ScoreTables(
-        _by_class(spec.objective.class_scores(loss)),
-        _confusion(spec.objective.confusion(loss), list(spec.architecture.labels)),
-    )
+    by_class = _by_class(spec.objective.class_scores(loss))
+    counts = spec.objective.confusion(loss)
+    if counts is None:
+        return ScoreTables(by_class)
+    confusion = _confusion(counts, list(spec.architecture.labels))
+    return ScoreTables(by_class, confusion, shares_by_row(counts))
+
+
+def shares_by_row(counts: np.ndarray) -> list[list[float]]:
+    """Divide each row by its sum, so that a rare class's mistakes show beside a common one's."""
+    totals = counts.sum(axis=1, keepdims=True)
+    return (counts / np.maximum(totals, 1)).tolist()
 
 
 def _by_class(scores_by_class: dict[str, dict[str, float]]) -> Table:
@@ -56,10 +67,8 @@ def _by_class(scores_by_class: dict[str, dict[str, float]]) -> Table:
     return rows
 
 
-def _confusion(counts: np.ndarray | None, class_names: list[str]) -> Table:
+def _confusion(counts: np.ndarray, class_names: list[str]) -> Table:
     """Tabulate counts of the shape (true class, predicted class)."""
-    if counts is None:
-        return []
     rows = [["true \\ predicted", *class_names]]
     for name, predicted in zip(class_names, counts, strict=True):
         rows.append([name, *(f"{count:,.0f}" for count in predicted)])

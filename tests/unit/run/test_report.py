@@ -1,6 +1,7 @@
 """report.html, as a browser would parse it."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ from helpers.html_page import HtmlPage
 from loomtrain import load_config
 from loomtrain.run import charts
 from loomtrain.run.directory import RunDirectory
-from loomtrain.run.report import write_run_report
+from loomtrain.run.report import Section, write_run_report
 from loomtrain.run.summary import Summary
 
 REPORT = Path("run/report.html")
@@ -29,7 +30,7 @@ def log_learning_rates(values):
 
 def test_a_curve_spans_the_plot_from_its_lowest_value_to_its_highest(directory):
     log_learning_rates([1.0, 3.0, 2.0, 5.0])
-    write_run_report(directory, FINISHED, {})
+    write_run_report(directory, FINISHED, [])
     [points] = HtmlPage(REPORT).polylines
     width = charts.RIGHT - charts.LEFT
     height = charts.BOTTOM - charts.TOP
@@ -43,7 +44,7 @@ def test_a_curve_spans_the_plot_from_its_lowest_value_to_its_highest(directory):
 )
 def test_any_curve_is_drawn_within_its_chart_on_a_small_page(directory, values):
     log_learning_rates(values)
-    write_run_report(directory, FINISHED, {})
+    write_run_report(directory, FINISHED, [])
     [points] = HtmlPage(REPORT).polylines
     assert REPORT.stat().st_size < 100_000
     for x, y in points:
@@ -54,7 +55,7 @@ def test_any_curve_is_drawn_within_its_chart_on_a_small_page(directory, values):
 @pytest.mark.parametrize("values", [[], [None]])
 def test_a_metric_without_values_gets_no_chart(directory, values):
     log_learning_rates(values)
-    write_run_report(directory, FINISHED, {})
+    write_run_report(directory, FINISHED, [])
     assert "svg" not in HtmlPage(REPORT).tags
 
 
@@ -71,11 +72,21 @@ def test_ticks_are_round_numbers(low, high, labels):
     assert [tick.label for tick in charts.Axis(low, high, 0, 100).ticks()] == labels
 
 
-def test_a_long_curve_shows_the_means_of_neighbouring_steps():
-    records = [{"global_step": step, "lr": 10 * step} for step in range(1, 801)]
-    points = charts.curve(records, "lr")
-    assert len(points) == 400
-    assert points[0] == (1.5, 15)
+def test_a_cell_gets_its_shade(directory):
+    section = Section("Matrix", [["", "a", "b"], ["a", "3", "1"]], shades=[[0.75, 0.25]])
+    write_run_report(directory, FINISHED, [section])
+    assert re.findall(r'--shade:(.+?)">(\d)', REPORT.read_text()) == [("0.75", "3"), ("0.25", "1")]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "text"),
+    [({}, "on one rank"), ({"tp": 2, "pp": 4, "virtual_pp": 2}, "with TP 2, PP 4, virtual PP 2")],
+)
+def test_a_layout_is_named_by_the_parallelism_that_it_uses(directory, sizes, text):
+    layout = {"dp": 1, "tp": 1, "pp": 1, "virtual_pp": 1} | sizes
+    summary = Summary("finished", 4, device="cpu", precision="fp32", layout=layout)
+    write_run_report(directory, summary, [])
+    assert f"cpu in fp32, {text}" in HtmlPage(REPORT).texts
 
 
 def test_a_users_text_stays_text(directory):
@@ -83,7 +94,7 @@ def test_a_users_text_stays_text(directory):
     validation = {"global_step": 1, "val_samples": 1, f"val_loss/{markup}": 1.0}
     directory.record(validation)
     summary = Summary("failed", 1, metrics=validation, error=f"{markup}\x1b")
-    write_run_report(directory, summary, {markup: [[markup, markup], [markup, markup]]})
+    write_run_report(directory, summary, [Section(markup, [[markup, markup], [markup, markup]])])
 
     page = HtmlPage(REPORT)
     assert "script" not in page.tags
@@ -93,12 +104,12 @@ def test_a_users_text_stays_text(directory):
 
 
 def test_a_report_replaces_the_one_before(directory):
-    write_run_report(directory, Summary("interrupted", 2), {})
-    write_run_report(directory, FINISHED, {})
+    write_run_report(directory, Summary("interrupted", 2), [])
+    write_run_report(directory, FINISHED, [])
     assert "finished at step 4" in HtmlPage(REPORT).texts
 
 
 def test_a_page_of_the_users_own_is_not_replaced(directory):
     REPORT.write_text("mine")
-    write_run_report(directory, FINISHED, {})
+    write_run_report(directory, FINISHED, [])
     assert REPORT.read_text() == "mine"
