@@ -28,6 +28,15 @@ from loomtrain.specs.families.architecture import Architecture
 
 _ALIGNMENT = "model_alignment_strategy"
 
+# The keys that version 3 and all before it lacked, each with the value that behaves as they did.
+_LACKED_BY_VERSION_3: dict[str, Any] = {
+    # Reading files.
+    # Tasks and labels.
+    # Tokenizers and exports.
+    # Models and data sets on the Hub.
+    # The step and its devices.
+    # Validation.
+}
 # The defaults of formats 1 and 2, for the keys that a stored run keeps. Those that are not listed
 # were null.
 _OLD_DEFAULTS: dict[str, Any] = {
@@ -70,6 +79,7 @@ _OLD_DEFAULTS: dict[str, Any] = {
     "data.prompt_form": "plain",
     f"{_ALIGNMENT}.dpo.disable_dropout": False,
     f"{_ALIGNMENT}.orpo.disable_dropout": False,
+    **_LACKED_BY_VERSION_3,
 }
 # They gave a Megatron file this `model.model_config` where `model.pretrained` had its own.
 _UNUSED_MEGATRON_MODEL = {
@@ -106,7 +116,7 @@ def upgrade_state(
 ) -> dict[str, Any]:
     """Return a state.json in today's form. `read_file` reads another of the checkpoint's files."""
     if stored_format >= 3:
-        return state
+        return state | {"settings": upgrade_settings(state["settings"])}
     data = state["data"]
     model = state["model"]
     head = model.get("head") or ("CLASSIFICATION" if model["classifies"] else "LM")
@@ -126,6 +136,18 @@ def upgrade_state(
         "validation_digest": None,
         "began_from": run_settings.values[SOURCE],
     }
+
+
+def upgrade_settings(stored: dict[str, Any]) -> dict[str, Any]:
+    """Return stored `RunSettings` with a value for each key that has been added since."""
+    values = dict(stored["values"])
+    for key, setting in SETTINGS.items():
+        section = key.rpartition(".")[0]
+        section_is_off = section in OPTIONAL_SECTIONS and not values.get(section)
+        if key not in values and not section_is_off:
+            old_value = _LACKED_BY_VERSION_3.get(key, setting.default)
+            values[key] = json.loads(json.dumps(old_value))
+    return stored | {"values": values}
 
 
 def choices_of_old_run(run_settings: RunSettings) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from loomtrain.errors import UserError
 
 # Raise it when a built-in recipe or the meaning of a key changes, and say in checkpoint/migrate.py
 # what they were.
-VERSION = 3
+VERSION = 4
 
 SOURCE = "exp_manager.resume_from_checkpoint"
 WEIGHTS_ONLY = "model.weight_init_only"

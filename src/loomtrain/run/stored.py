@@ -32,7 +32,8 @@ def settings_in(run_dir: Path) -> RunSettings | None:
     if not path.is_file():
         return _settings_of_old_run(run_dir)
     try:
-        return RunSettings.from_json(json.loads(path.read_bytes()))
+        stored = json.loads(path.read_bytes())
+        return RunSettings.from_json(migrate.upgrade_settings(stored))
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise UserError(
             f"{path} cannot be read ({error!r}). Copy it back from `settings` in a checkpoint's "
