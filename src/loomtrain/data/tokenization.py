@@ -21,7 +21,7 @@ Encode = Callable[[Iterator[Row], Tally], Iterable[Mapping[str, ArrayLike]]]
 
 SECONDS_BETWEEN_REPORTS = 10  # of progress, where there is no terminal for a bar
 
-_FORMAT = 3  # raise it when the same rows would be encoded or stored differently
+_FORMAT = 4  # raise it when the same rows would be encoded or stored differently
 _ROWS_BETWEEN_UPDATES = 1024  # of the progress bar
 _TEXT_AT_ONCE = 1 << 15  # characters of a text file that are handed on together
 # So much goes to the tokenizer's threads together.

@@ -2,16 +2,16 @@
 
 import csv
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
+from itertools import count, dropwhile, islice
 from pathlib import Path
 
 from loomtrain.data.diagnostics import Diagnostics, Finding
 from loomtrain.data.location import Location
 from loomtrain.data.sources.readers import lines, suffix_of
-from loomtrain.data.sources.row import LONGEST_ROW, Row, same_name, too_long
+from loomtrain.data.sources.row import LONGEST_ROW, UNNAMED, Row, same_name, too_long
 from loomtrain.errors import UserError
 
 SUFFIXES = (".csv", ".tsv")
@@ -50,39 +50,92 @@ class _Record:
     fields: list[str]
 
 
-def read_delimited(path: Path, dialect: Dialect, diagnostics: Diagnostics) -> Iterator[Row]:
+@dataclass(frozen=True)
+class _Header:
+    titles: tuple[str, ...]  # as the file or the user gives them. Some may be empty.
+    line: int  # that it stands on, or 0 if the file has none
+    width: int  # with the empty fields that a spreadsheet adds at the right
+
+
+def read_delimited(
+    path: Path, dialect: Dialect, diagnostics: Diagnostics, keeps_empty_rows: bool = False
+) -> Iterator[Row]:
     syntax = _find_syntax(path, dialect)
-    columns = dialect.columns
-    for index, record in enumerate(_records(path, syntax)):
-        if columns is None:
-            columns = _header(record)
+    header = _find_header(path, syntax, dialect.columns)
+    if header is None:
+        return
+    columns = _column_names(header.titles)
+    records = dropwhile(lambda record: record.location.line <= header.line, _records(path, syntax))
+
+    filled_rows = 0
+    for record in _rows_among(records, len(columns)):
+        if _is_blank(record.fields):
+            if keeps_empty_rows:
+                yield Row(record.location, dict.fromkeys(columns, ""))
             continue
 
-        is_header = _is_header(record, columns)
-        if is_header and index == 0:
-            continue  # the user named the columns, but the file has a header after all
-
-        header_may_be_title = not dialect.columns and _may_follow_title(index, columns)
-        _check_width(record, columns, syntax, header_may_be_title)
-        if is_header:
+        filled_rows += 1
+        header_may_be_title = not dialect.columns and _may_follow_title(filled_rows, columns)
+        _check_width(record, header, syntax, header_may_be_title)
+        if _is_header(record, header.titles):
             diagnostics.report(REPEATED_HEADER, record.location)
         yield Row(record.location, dict(zip(columns, record.fields, strict=False)))
 
 
-def _header(record: _Record) -> tuple[str, ...]:
-    names = [field.strip() for field in record.fields]
-    while not names[-1]:
-        names.pop()
-    for name, count in Counter(names).items():
-        if name and count > 1:
+def _find_header(path: Path, syntax: _Syntax, named: tuple[str, ...] | None) -> _Header | None:
+    first = next(_filled_records(path, syntax), None)
+    if first is None:
+        return None
+    if named:
+        # The user named the columns, but the file may have a header after all.
+        line = first.location.line if _is_header(first, named) else 0
+        return _Header(named, line, len(named))
+
+    titles = [field.strip() for field in first.fields]
+    while not titles[-1]:
+        titles.pop()
+    for title, times in Counter(titles).items():
+        if title and times > 1:
             raise UserError(
-                f"{record.location} names the column {name!r} twice. Rename one of them."
+                f"{first.location} names the column {title!r} twice. Rename one of them."
             )
+    return _Header(tuple(titles), first.location.line, len(first.fields))
+
+
+def _column_names(titles: tuple[str, ...]) -> tuple[str, ...]:
+    """Give each column without a title a name that no other has."""
+    taken = set(titles)
+    free_names = (f"{UNNAMED}{number}" for number in count(len(titles)))
+    names = []
+    for place, title in enumerate(titles):
+        name = title or f"{UNNAMED}{place}"
+        while not title and name in taken:  # pandas has read and written the file before
+            name = next(free_names)
+        names.append(name)
     return tuple(names)
 
 
-def _is_header(record: _Record, columns: tuple[str, ...]) -> bool:
-    return len(record.fields) >= len(columns) and all(map(same_name, record.fields, columns))
+def _rows_among(records: Iterable[_Record], width: int) -> Iterator[_Record]:
+    """Leave out the blank lines that are no rows.
+
+    In a table of one column, a blank line is how a spreadsheet saves an empty cell. After the last
+    row, or among several columns, it is only a gap.
+    """
+    gap: _Record | None = None  # the first of the blank lines since the last row
+    for record in records:
+        if not record.fields:
+            gap = gap or record
+            continue
+        if gap and width == 1:
+            for line in range(gap.location.line, record.location.line):
+                yield _Record(replace(gap.location, line=line), [""])
+        gap = None
+        if len(record.fields) >= width or not _is_blank(record.fields):
+            yield record
+
+
+def _is_header(record: _Record, titles: tuple[str, ...]) -> bool:
+    return len(record.fields) >= len(titles) and all(map(same_name, record.fields, titles))
 
 
 def _may_follow_title(index: int, columns: tuple[str, ...]) -> bool:
@@ -93,8 +146,9 @@ def _may_follow_title(index: int, columns: tuple[str, ...]) -> bool:
 
 
 def _check_width(
-    record: _Record, columns: tuple[str, ...], syntax: _Syntax, header_may_be_title: bool
+    record: _Record, header: _Header, syntax: _Syntax, header_may_be_title: bool
 ) -> None:
+    columns = header.titles
     width = len(record.fields)
     if width < len(columns):
         raise UserError(
@@ -106,6 +160,8 @@ def _check_width(
 
     fix = f"Quote a text that holds {syntax.delimiter!r}"
     fix += "." if syntax.quoting else ", and set data.quoting=true."
+    if width <= header.width:
+        fix += f" If the last fields are columns of their own, name them in line {header.line}."
     if header_may_be_title:
         title = columns[0][:40]
         fix += f" If {title!r} is a title and not the header, remove all above the header."
@@ -116,8 +172,12 @@ def _is_blank(fields: list[str]) -> bool:
     return not any(field.strip() for field in fields)
 
 
+def _filled_records(path: Path, syntax: _Syntax) -> Iterator[_Record]:
+    return (record for record in _records(path, syntax) if not _is_blank(record.fields))
+
+
 def _records(path: Path, syntax: _Syntax) -> Iterator[_Record]:
-    """Yield the file's records, but for blank ones."""
+    """Yield the file's records. That of an empty line has no fields."""
     raw_lines: list[str] = []  # of the record being read
 
     def remembered_lines() -> Iterator[str]:
@@ -143,7 +203,7 @@ def _records(path: Path, syntax: _Syntax) -> Iterator[_Record]:
                     f"it. {_QUOTE_FIX}"
                 )
             is_excel_hint = reader.line_num == 1 and raw_lines[0].strip("\r\n") == excel_hint
-            if not _is_blank(fields) and not is_excel_hint:
+            if not is_excel_hint:
                 yield _Record(location, fields)
             location = Location(location.path, reader.line_num + 1)
             raw_lines.clear()
@@ -174,7 +234,7 @@ def _first_records(
     path: Path, syntax: _Syntax, columns: tuple[str, ...] | None
 ) -> Iterator[_Record]:
     """Yield what a file's syntax is judged by: its header, or without one its first rows."""
-    return islice(_records(path, syntax), _ROWS_TO_JUDGE if columns else 1)
+    return islice(_filled_records(path, syntax), _ROWS_TO_JUDGE if columns else 1)
 
 
 def _is_spaced_out(path: Path, delimiter: str, columns: tuple[str, ...] | None) -> bool:

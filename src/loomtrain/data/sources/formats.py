@@ -25,18 +25,8 @@ _STRUCTURED = {
     ".parquet": Format.PARQUET,
     ".arrow": Format.ARROW,
 }
-_PROSE_SUFFIXES = (".txt", ".text", ".raw", ".md", ".rst", ".tokens")
-_CONLL_SUFFIXES = (
-    ".conll",
-    ".conllu",
-    ".iob",
-    ".iob2",
-    ".bio",
-    ".bmes",
-    ".testa",
-    ".testb",
-    ".dev",
-)
+_PROSE_SUFFIXES = (".txt", ".text", ".raw", ".md", ".rst", ".tokens", ".dev")
+CONLL_SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio", ".bmes", ".testa", ".testb")
 _SILENT_SUFFIXES = ("", ".train", ".valid", ".test")
 
 
@@ -51,7 +41,7 @@ def is_table(file: Path, dialect: csv.Dialect) -> bool:
 
 def is_supported(file: Path, dialect: csv.Dialect) -> bool:
     suffix = readers.suffix_of(file)
-    if suffix in (*_STRUCTURED, *_PROSE_SUFFIXES, *_CONLL_SUFFIXES):
+    if suffix in (*_STRUCTURED, *_PROSE_SUFFIXES, *CONLL_SUFFIXES):
         return True
     return _is_silent(suffix) or is_table(file, dialect)
 
@@ -75,12 +65,14 @@ def format_of(file: Path, dialect: csv.Dialect) -> Format:
     return Format.TEXT
 
 
-def read_file(file: Path, dialect: csv.Dialect, diagnostics: Diagnostics) -> Iterator[Row]:
+def read_file(
+    file: Path, dialect: csv.Dialect, diagnostics: Diagnostics, keeps_empty_rows: bool
+) -> Iterator[Row]:
     file_format = format_of(file, dialect)
     if file_format is Format.TEXT:
         return readers.read_text(file, diagnostics)
     if file_format is Format.TABLE:
-        return csv.read_delimited(file, dialect, diagnostics)
+        return csv.read_delimited(file, dialect, diagnostics, keeps_empty_rows)
     if file_format is Format.JSON:
         return readers.read_json(file)
 

@@ -14,6 +14,7 @@ from loomtrain.data.location import Location
 from loomtrain.errors import UserError, short_list
 
 LONGEST_ROW = 1 << 24  # characters
+UNNAMED = "Unnamed: "  # and its place, from 0, is what pandas too calls a column without a name
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,12 @@ class Row:
     is_line: bool = False  # of a plain text file, which continues in the next row
     class_names: Mapping[str, list[str]] = field(default_factory=dict)  # of ClassLabel columns
     columns_known: bool = False  # its format names the columns, so a header cannot be missing
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it has nothing but nulls and white space."""
+        values = [value for value in self.values.values() if value is not None]
+        return all(isinstance(value, str) and not value.strip() for value in values)
 
     def column(self, *names: str) -> str | None:
         """Return the first of these columns in which the row has a value, as the row spells it.

@@ -36,6 +36,7 @@ class Source:
     held_out: tuple["Source", ...] = ()  # whose files are not read
     number: int = 0  # among the sources of its split
     only: tuple[Path, ...] = ()  # the files, if this is one of another source's `parts`
+    keeps_empty_rows: bool = False  # of a table. A prediction answers them; training skips them.
 
     @property
     def name(self) -> str:
@@ -80,7 +81,7 @@ class Source:
             raise UserError(
                 f"{error.filename} cannot be read: {error.strerror}. Make it readable."
             ) from error
-        return [files, features, self.limit, asdict(self.dialect)]
+        return [files, features, self.limit, asdict(self.dialect), self.keeps_empty_rows]
 
     def used_keys(self) -> set[str]:
         """Return the settings that have a say in these rows."""
@@ -179,7 +180,7 @@ class Source:
     def _all_rows(self, diagnostics: Diagnostics) -> Iterator[Row]:
         if self.dataset is None:
             for file in self.files:
-                yield from formats.read_file(file, self.dialect, diagnostics)
+                yield from formats.read_file(file, self.dialect, diagnostics, self.keeps_empty_rows)
             return
 
         from loomtrain.data.sources import arrow  # pyarrow is slow to load

@@ -1,0 +1,82 @@
+"""A CoNLL file's lines, split into fields and grouped by sentence."""
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+from loomtrain.data.location import Location
+from loomtrain.data.sources.row import Row
+from loomtrain.errors import UserError
+
+NUMBER = re.compile(r"\d{1,18}")
+NO_WORD = re.compile(r"\d++[-.]\d+")  # CoNLL-U's number for a contraction, or for an elided word
+
+_TABS = re.compile("\t+")
+_SPACES = re.compile(" +")
+_LONGEST_SENTENCE = 1 << 17  # lines
+
+
+class Line(NamedTuple):
+    location: Location
+    text: str
+    fields: list[str]
+
+
+class Block(NamedTuple):
+    """The lines between two empty ones."""
+
+    hashes: list[Line]  # those at its start that begin with #: comments, or words such as hashtags
+    words: list[Line]  # the rest
+
+
+def blocks(rows: Iterable[Row]) -> Iterator[Block]:
+    block = Block([], [])
+    for row in rows:
+        text = row.values["text"]
+        is_between = is_separator(text)
+        if any(block) and (is_between or row.location.starts_file):
+            yield block
+            block = Block([], [])
+        if is_between:
+            continue
+
+        line = Line(row.location, text, fields_of(text))
+        if text.startswith("#") and not block.words:
+            block.hashes.append(line)
+        else:
+            block.words.append(line)
+        if len(block.hashes) + len(block.words) > _LONGEST_SENTENCE:
+            raise _too_long(block)
+    if any(block):
+        yield block
+
+
+def is_separator(text: str) -> bool:
+    return not text.strip() or text.startswith("-DOCSTART-")
+
+
+def fields_of(text: str) -> list[str]:
+    text = text.strip(" \t\n")
+    separator = _TABS if "\t" in text else _SPACES
+    return [field.strip(" ") for field in separator.split(text)]
+
+
+def counts_up(words: list[Line]) -> bool:
+    """Return whether the first fields are rising numbers, and other fields follow them."""
+    numbers = []
+    for line in words:
+        first = line.fields[0]
+        if NO_WORD.fullmatch(first):
+            continue
+        if len(line.fields) == 1 or not NUMBER.fullmatch(first):
+            return False
+        numbers.append(int(first))
+    return bool(numbers) and all(one < other for one, other in pairwise(numbers))
+
+
+def _too_long(block: Block) -> UserError:
+    first = (block.hashes or block.words)[0]
+    return UserError(
+        f"{first.location} begins a sentence of over {_LONGEST_SENTENCE:,} words. Add empty lines."
+    )
