@@ -4,20 +4,31 @@ import errno
 import hashlib
 import json
 import os
+import re
 import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 from filelock import FileLock
 
-from loomtrain.errors import UserError
+from loomtrain.errors import RunError, UserError
 
 _LARGE_FILE = 8 * 2**20  # bytes
 _CLOCK_TICK = 2  # seconds; the coarsest that a file system's timestamps may be
+_CONTENTS = ".contents"  # the suffix of the file that lists what a cache entry holds
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+_RUST_ERROR = re.compile(r"os error (\d+)")  # as safetensors and tokenizers report one
+
+
+class DiskFullError(RunError, OSError):
+    """A write that found no room. Code that can do without the file catches it as any OSError."""
+
+    def __str__(self) -> str:
+        return f"{self.filename} could not be written: {self.strerror}. Free some space there."
 
 
 def cache_root() -> Path:
@@ -37,11 +48,37 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name `path` if the disk is full. The error of a write to an open file names none."""
+    try:
+        yield
+    except DiskFullError:
+        raise
+    except Exception as error:
+        number = _error_number(error)
+        if number is None or number not in _NO_ROOM:
+            raise
+        raise DiskFullError(number, os.strerror(number), str(path)) from error
+
+
+def _error_number(error: Exception) -> int | None:
+    if isinstance(error, OSError):
+        return error.errno
+    reported = _RUST_ERROR.search(str(error))
+    return int(reported[1]) if reported else None
+
+
 def atomic_write(path: Path, text: str) -> None:
+    """Replace a file with the whole text, or leave it as it was."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
-    draft.write_text(text, encoding="utf-8")
-    sync(draft)
-    draft.replace(path)
+    try:
+        with writing(path):
+            draft.write_text(text, encoding="utf-8")
+            sync(draft)
+            draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -49,13 +86,14 @@ def atomic_folder(path: Path) -> Iterator[Path]:
     """Yield a draft folder, which takes the place of `path` only once it is complete."""
     draft = path.with_name(f".{path.name}.partial")
     shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(parents=True)
     try:
-        yield draft
-        for file in draft.rglob("*"):
-            sync(file)
-        shutil.rmtree(path, ignore_errors=True)
-        draft.rename(path)
+        with writing(path):
+            draft.mkdir(parents=True)
+            yield draft
+            for file in draft.rglob("*"):
+                sync(file)
+            shutil.rmtree(path, ignore_errors=True)
+            draft.rename(path)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
@@ -103,18 +141,16 @@ def cached(kind: str, cache_key: Any, make: Callable[[Path], Any]) -> Path:
         if not _is_complete(folder):
             with atomic_folder(folder) as draft:
                 make(draft)
-                atomic_write(folder.with_suffix(".sizes"), _digest_of_sizes(draft))
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):  # other errors may be those of the inputs
-            raise _unwritable_cache(error) from error
-        raise
+                atomic_write(folder.with_suffix(_CONTENTS), json.dumps(_contents_of(draft)))
+    except DiskFullError as error:  # other errors may be those of the inputs
+        raise _unwritable_cache(error) from error
     finally:
         lock.release()
     return folder
 
 
 def _unwritable_cache(error: OSError) -> UserError:
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+    if error.errno in _NO_ROOM:
         return UserError(
             f"The cache {cache_root()} is full. Free some space, or move it: LOOMTRAIN_CACHE=DIR"
         )
@@ -124,22 +160,45 @@ def _unwritable_cache(error: OSError) -> UserError:
     )
 
 
-def _is_complete(folder: Path) -> bool:
-    """Check that an entry's files have the sizes that they were written with.
+class _StoredFile(NamedTuple):
+    size: int
+    written: int  # its time of modification, in nanoseconds
+    digest: str
 
-    A cluster's clean-up script or an interrupted copy may have removed or truncated some, and a
-    run would then train on a part of its tokens.
+
+def _contents_of(folder: Path) -> dict[str, _StoredFile]:
+    contents = {}
+    for name, path in _files_in(folder).items():
+        status = path.stat()
+        contents[name] = _StoredFile(status.st_size, status.st_mtime_ns, _hash_file(path))
+    return contents
+
+
+def _files_in(folder: Path) -> dict[str, Path]:
+    return {str(path.relative_to(folder)): path for path in folder.rglob("*") if path.is_file()}
+
+
+def _is_complete(folder: Path) -> bool:
+    """Check that an entry has the files that it was written with.
+
+    A cluster's clean-up script, an interrupted copy or a crash may have removed some, cut them
+    short or filled them with zeros. A run would then train on other tokens, or load broken code.
     """
     try:
-        recorded = folder.with_suffix(".sizes").read_bytes()
-        return folder.is_dir() and recorded == _digest_of_sizes(folder).encode()
-    except OSError:
+        contents = json.loads(folder.with_suffix(_CONTENTS).read_bytes())
+        files = _files_in(folder)
+        if not folder.is_dir() or set(files) != set(contents):
+            return False
+        return all(_is_intact(path, _StoredFile(*contents[name])) for name, path in files.items())
+    except (OSError, ValueError, TypeError):  # the list itself may be damaged
         return False
 
 
-def _digest_of_sizes(folder: Path) -> str:
-    sizes = {}
-    for path in folder.rglob("*"):
-        if path.is_file():
-            sizes[str(path.relative_to(folder))] = path.stat().st_size
-    return digest(sizes)
+def _is_intact(path: Path, stored: _StoredFile) -> bool:
+    status = path.stat()
+    if status.st_size != stored.size:
+        return False
+    # Every rank asks at every start, so a large file is read only if it has been written to since.
+    if stored.size >= _LARGE_FILE and status.st_mtime_ns == stored.written:
+        return True
+    return file_digest(path) == stored.digest

@@ -7,6 +7,7 @@ from loomtrain.config import Config
 from loomtrain.data import Row, Rows, Source, Tokenizer
 from loomtrain.data.lengths import ExampleLengths
 from loomtrain.data.sources.listing import file_notices
+from loomtrain.data.sources.row import UNNAMED
 from loomtrain.data.token_cache import TokenCache
 from loomtrain.data.tokenization import Encode, encoded
 from loomtrain.errors import UserError, short_list
@@ -158,7 +159,7 @@ class Reader(ABC):
         unread = [
             name[:_LONGEST_COLUMN_NAME]
             for name, value in first_row.values.items()
-            if name and name not in read_columns and value is not None
+            if name not in read_columns and not name.startswith(UNNAMED) and value is not None
         ]
         if unread:
             self.findings.tell(
