@@ -9,6 +9,7 @@ from loomtrain.lightning.loop import validate_once
 from loomtrain.run.evaluation import load_for_evaluation
 from loomtrain.run.records import Record
 from loomtrain.run.score_tables import score_tables
+from loomtrain.run.validation_details import class_scores_of, confusion_of
 from loomtrain.utils import console
 
 
@@ -23,7 +24,8 @@ def score_on_rank(run: RankRun, control: RankControl, checkpoint: str | None) ->
     if "val_loss" not in train_state.validation:
         raise UserError(f"There is {NO_TARGETS}")
 
-    tables = score_tables(run.spec, outcome.loss_sums).as_text()
+    class_scores = class_scores_of(run.spec, outcome.details)
+    tables = score_tables(class_scores, confusion_of(run.spec, outcome.details)).as_text()
     if tables:
         console.say(f"\n{tables}")
     return train_state.validation

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
 from pytorch_lightning import Callback
 from pytorch_lightning.loggers import Logger
 
@@ -16,6 +15,7 @@ from loomtrain.checkpoint.claim import claimed
 from loomtrain.checkpoint.meta import TrainState
 from loomtrain.config.run_settings import secrets_of
 from loomtrain.config.secrets import redacted
+from loomtrain.engine.evaluation import ValidationDetails
 from loomtrain.engine.rank import RankRun
 from loomtrain.errors import PermanentError
 from loomtrain.launch.control import RankControl
@@ -35,7 +35,7 @@ from loomtrain.run.lookup import unfinished_run_nearby
 from loomtrain.run.report import write_run_report
 from loomtrain.run.saver import Saver
 from loomtrain.run.saving import Lineage, checkpoint_manager
-from loomtrain.run.score_tables import ScoreTables, score_tables
+from loomtrain.run.score_tables import score_tables
 from loomtrain.run.sole_writer import sole_writer
 from loomtrain.run.start import Fresh, Resume, Start
 from loomtrain.run.summarize import gather_usage, make_summary
@@ -213,6 +213,8 @@ class TrainingJob:
             state.validation = {}
             saver.forget_last_save()
         loop.validate()  # a callback may have ended the run early, or changed the weights
+        if self._result_step(progress) == state.step:
+            loop.recover_details()
         self.control.heartbeat.pause()
 
         if self.settings.create_checkpoint_callback and state.step > 0:
@@ -256,6 +258,7 @@ class TrainingJob:
     ) -> Summary:
         """Write the summary and the report, and say how the job went."""
         usage = gather_usage(self.run)
+        details = self._details_of_result(progress, outcome)
 
         def on_first_rank() -> Summary:
             summary = make_summary(
@@ -265,13 +268,14 @@ class TrainingJob:
                 progress.train_state,
                 progress.best,
                 usage,
+                details,
                 interrupted=outcome.interrupted,
                 first_step_seconds=outcome.first_step_seconds,
                 exported_step=exported_step,
             )
             self.directory.write_summary(summary)
 
-            tables = self._score_tables(progress, outcome)
+            tables = score_tables(summary.class_scores, summary.confusion)
             for line in describe_ending(self.run, self.directory, summary, tables.as_text()):
                 console.say(line)
             write_run_report(self.directory, summary, tables.sections(summary.step_of_model))
@@ -279,9 +283,9 @@ class TrainingJob:
 
         return self.group.on_first_rank(on_first_rank)
 
-    def _score_tables(self, progress: Progress, outcome: LoopOutcome) -> ScoreTables:
+    def _details_of_result(self, progress: Progress, outcome: LoopOutcome) -> ValidationDetails:
         if outcome.interrupted:
-            return ScoreTables()
+            return ValidationDetails()
         if self._result_step(progress) == progress.train_state.step:
-            return score_tables(self.run.spec, outcome.loss_sums)
-        return score_tables(self.run.spec, np.array(progress.best.loss_sums))
+            return outcome.details
+        return progress.best.details

@@ -80,3 +80,4 @@ class MicroBatch:
     numbers: list[int]  # each `Sequence.number`, without the padding
     static: StaticShape | None
     targets: torch.Tensor | None = None  # (labels, target_size) in fp32; zeros at IGNORE
+    rows: tuple[int, ...] = ()  # the row of the data that each sequence is of, without the padding

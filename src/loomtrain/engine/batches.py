@@ -1,6 +1,6 @@
 """Turning the rows of a global batch into one rank's micro-batches."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from loomtrain.data import MicroBatch, Rows, Sequence
 from loomtrain.data.batch import BatchShape
@@ -34,15 +34,18 @@ class Batcher:
         examples = []
         for position in split_range(len(indices), self.mesh.dp.rank, ranks):
             index = indices[position]
-            examples.append(self.objective.sequences(rows[index], (*key, index)))
+            examples.append((index, self.objective.sequences(rows[index], (*key, index))))
 
         batches = []
         places = self._places(len(indices), len(examples))
         for first in range(0, places, self.micro_batch_size):
             sequences: list[Sequence] = []
-            for example in examples[first : first + self.micro_batch_size]:
+            their_rows: list[int] = []
+            for index, example in examples[first : first + self.micro_batch_size]:
                 sequences.extend(example)
-            batches.append(collate(sequences, self.shape, self.mesh.device.torch_device))
+                their_rows.extend([index] * len(example))
+            batch = collate(sequences, self.shape, self.mesh.device.torch_device)
+            batches.append(replace(batch, rows=tuple(their_rows)))
         return batches
 
     def _places(self, global_examples: int, own_examples: int) -> int:

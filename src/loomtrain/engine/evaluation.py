@@ -1,9 +1,20 @@
 """A validation's scores."""
 
+from dataclasses import dataclass, field
+
 import numpy as np
 
 from loomtrain.engine.validation_schedule import ValidationBatch
+from loomtrain.engine.worst_examples import ScoredExample
 from loomtrain.tasks.objective import Objective
+
+
+@dataclass(frozen=True)
+class ValidationDetails:
+    """What a validation has found besides its scores. It is empty if there was none."""
+
+    loss_sums: list[float] = field(default_factory=list)  # the flattened loss
+    worst: list[ScoredExample] = field(default_factory=list)
 
 
 def validation_scores(

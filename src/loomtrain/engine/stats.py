@@ -4,6 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from torch import Tensor
+
+from loomtrain.data import MicroBatch
+
 
 @dataclass(frozen=True)
 class StepStats:
@@ -25,8 +29,17 @@ class StepStats:
         return math.isfinite(self.loss) and math.isfinite(self.gradient_norm)
 
 
+class LabelScores(NamedTuple):
+    """What the model made of each label of one micro-batch. The tensors are still on the device."""
+
+    batch: MicroBatch
+    losses: Tensor  # (labels,)
+    logits: Tensor | None  # (labels, classes); None for a head that predicts tokens
+
+
 class EvaluationStats(NamedTuple):
-    """The figures of one global batch that is only scored. Every rank has the same."""
+    """The figures of one global batch that is only scored. All ranks agree on the first two."""
 
     loss_sums: list[float]  # the flattened loss
     stop_requested: bool
+    by_label: list[LabelScores]  # of this rank's micro-batches, if it reports their loss

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from loomtrain.data import MicroBatch
 from loomtrain.engine.scalars import Scalars, from_host
-from loomtrain.engine.stats import EvaluationStats, StepStats
+from loomtrain.engine.stats import EvaluationStats, LabelScores, StepStats
 from loomtrain.engine.whole_weights import whole_weights
 from loomtrain.models.base import Model
 from loomtrain.models.experts import SparseDecoder
@@ -36,6 +36,7 @@ class _LocalSums(NamedTuple):
 
     loss: Tensor  # the flattened loss: [sum, count, the metrics' sums...]
     routing: Tensor  # the experts' loads; empty for a dense model
+    by_label: list[LabelScores]  # empty in training
 
 
 class _Gradients(NamedTuple):
@@ -132,7 +133,8 @@ class TrainStep:
         scalars = Scalars(loss_sums=sums.loss, **requests)
         scalars.all_reduce(self.mesh.world)
         self.device.mark_step()
-        return EvaluationStats(scalars.read_list("loss_sums"), scalars.read("stop") > 0)
+        stop_requested = scalars.read("stop") > 0
+        return EvaluationStats(scalars.read_list("loss_sums"), stop_requested, sums.by_label)
 
     def _compute_gradients(
         self,
@@ -185,7 +187,8 @@ class TrainStep:
         if self.model.training != is_training:
             self.model.train(is_training)
         loss = torch.zeros(self.objective.flat_size, device=self.device.torch_device)
-        sums = _LocalSums(loss, routing=loss.new_zeros(routing_size(self.model.architecture)))
+        routing = loss.new_zeros(routing_size(self.model.architecture))
+        sums = _LocalSums(loss, routing, by_label=[])
 
         forward = partial(self._forward, batches, step, sums)
         with self.gather.during_passes():
@@ -219,6 +222,9 @@ class TrainStep:
         loss = self.objective.loss(output, batch)
         if self.reports_loss:
             sums.loss.add_(self.objective.flatten(loss))
+            if step is None and loss.by_label is not None:
+                logits = output if isinstance(output, Tensor) else None
+                sums.by_label.append(LabelScores(batch, loss.by_label, logits))
         return loss.total
 
     def _local_squared_gradient_norm(self) -> Tensor:

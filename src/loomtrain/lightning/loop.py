@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 from pytorch_lightning import Callback
 from pytorch_lightning.loggers import Logger
 
 from loomtrain.checkpoint.meta import TrainState
+from loomtrain.engine.evaluation import ValidationDetails
 from loomtrain.engine.rank import RankRun
 from loomtrain.launch.control import RankControl
 from loomtrain.lightning.callbacks.best import BestStepCallback
@@ -28,7 +28,7 @@ class LoopOutcome:
 
     interrupted: bool
     first_step_seconds: float | None
-    loss_sums: np.ndarray  # the flattened loss of its last validation; empty if it ran none
+    details: ValidationDetails  # of its last validation
 
 
 class TrainingLoop:
@@ -78,6 +78,15 @@ class TrainingLoop:
         set_validation(self._trainer, True)
         self._trainer.validate(module, verbose=False)
 
+    def recover_details(self) -> None:
+        """Score the current step again if only an earlier job did. It stored just the scores."""
+        module = self._module
+        if module.interrupted or module.details.loss_sums or not module.train_state.validated:
+            return
+        if module.run.validation_batches:
+            state = TrainState(step=module.train_state.step)
+            module.details = validate_once(module.run, module.control, state).details
+
     def outcome(self) -> LoopOutcome:
         return _outcome_of(self._module)
 
@@ -91,4 +100,4 @@ def validate_once(run: RankRun, control: RankControl, train_state: TrainState) -
 
 
 def _outcome_of(module: Module) -> LoopOutcome:
-    return LoopOutcome(module.interrupted, module.first_step_seconds, module.sums)
+    return LoopOutcome(module.interrupted, module.first_step_seconds, module.details)

@@ -14,10 +14,11 @@ from pytorch_lightning import LightningModule
 
 from loomtrain.checkpoint.meta import TrainState
 from loomtrain.data import MicroBatch
-from loomtrain.engine.evaluation import validation_scores
+from loomtrain.engine.evaluation import ValidationDetails, validation_scores
 from loomtrain.engine.metrics import Speedometer, learning_metrics
 from loomtrain.engine.rank import RankRun
 from loomtrain.engine.stats import StepStats
+from loomtrain.engine.worst_examples import WorstExamples
 from loomtrain.errors import PermanentError
 from loomtrain.launch.control import RankControl
 from loomtrain.lightning.private import set_validation
@@ -71,9 +72,10 @@ class Module(LightningModule):
         self.will_validate = False  # after the current step
         self.edited_at_end = False  # a callback changed the weights after their validation and save
         self.first_step_seconds: float | None = None
-        self.sums = np.zeros(0)  # the flattened loss of the current or last validation
+        self.details = ValidationDetails()  # of the last validation
 
-        self._sums_by_set: dict[str, np.ndarray] = {}
+        self._sums_by_set: dict[str, np.ndarray] = {}  # the flattened loss of each
+        self._worst = WorstExamples(run.spec)
         self._last_step_ended = 0.0
         self._speedometer = Speedometer(run)
         # It keeps the batch that was prepared during the step before.
@@ -196,10 +198,11 @@ class Module(LightningModule):
         return self.run.validation_batch(index)
 
     def on_validation_start(self) -> None:
-        self.sums = np.zeros(self.run.spec.objective.flat_size)
+        size = self.run.spec.objective.flat_size
         self._sums_by_set = {
-            batch.set_name: self.sums.copy() for batch in self.run.validation_batches
+            batch.set_name: np.zeros(size) for batch in self.run.validation_batches
         }
+        self._worst = WorstExamples(self.run.spec)
 
     def validation_step(self, batch: list[MicroBatch], index: int) -> None:
         if self.interrupted:
@@ -207,9 +210,10 @@ class Module(LightningModule):
         stats = self.run.train_step.evaluate(batch, self.control.stop.requested)
         self.control.heartbeat.beat()
         self.interrupted = stats.stop_requested
-        self.sums += stats.loss_sums
         set_name = self.run.validation_batches[index].set_name
         self._sums_by_set[set_name] += stats.loss_sums
+        for label_scores in stats.by_label:
+            self._worst.add(label_scores)
 
     def on_validation_epoch_end(self) -> None:
         if self.interrupted:
@@ -219,6 +223,10 @@ class Module(LightningModule):
             return
         scores = validation_scores(
             self.run.spec.objective, self._sums_by_set, self.run.validation_batches
+        )
+        self.details = ValidationDetails(
+            loss_sums=np.sum(list(self._sums_by_set.values()), axis=0).tolist(),
+            worst=self._worst.of_all_ranks(self.run.mesh.object_group),
         )
         self.train_state.validation = {"global_step": self.train_state.step, **scores}
         self._log(self.train_state.validation)

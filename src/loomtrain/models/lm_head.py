@@ -120,7 +120,7 @@ def create_lm_output(
 
 @dataclass(frozen=True)
 class Logits:
-    """Logits that are yet to be computed. Both methods take the labels of the whole micro-batch."""
+    """Logits that are yet to be computed. Its methods take the labels of the whole micro-batch."""
 
     hidden: Tensor  # (this context-parallel rank's positions, hidden)
     output: VocabParallelLinear
@@ -130,15 +130,34 @@ class Logits:
 
         Training logs no accuracy, so with gradients on that count is 0.
         """
+        if not torch.is_grad_enabled():
+            losses, hits = self.label_losses(labels)
+            return losses.sum(), hits
         output = self.output
         local_labels = output.cp.local_tokens(labels)
-        total, hits = _CrossEntropy.apply(
-            self.hidden, output.weight, output.bias, local_labels, output, torch.is_grad_enabled()
-        )
+        total = _CrossEntropy.apply(self.hidden, output.weight, output.bias, local_labels, output)
         if output.cp.size > 1:
-            by_rank = output.cp.all_gather_for_loss(torch.stack([total, hits])[None])  # (cp, 2)
-            total, hits = by_rank.sum(dim=0)
-        return total, hits
+            total = output.cp.all_gather_for_loss(total[None]).sum()
+        return total, labels.new_zeros(())
+
+    def label_losses(self, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each label's loss, and how many labels were the argmax, without gradients."""
+        output = self.output
+        local_labels = output.cp.local_tokens(labels)
+        hits = labels.new_zeros(())
+
+        # A function, so that one chunk's logits are freed before the next chunk's are made.
+        def losses_of(chunk: slice) -> Tensor:
+            logits = output.logits(self.hidden[chunk])
+            is_hit = output.argmax(logits) == local_labels[chunk]
+            hits.add_(is_hit.sum())
+            return output.softmax(logits, local_labels[chunk]).losses
+
+        losses = torch.cat([losses_of(chunk) for chunk in _chunks(self.hidden, output)])
+        if output.cp.size == 1:
+            return losses, hits
+        hits_by_rank = output.cp.all_gather_for_loss(hits.float()[None])
+        return output.cp.all_gather_for_loss(losses), hits_by_rank.sum()
 
     def log_probabilities(self, labels: Tensor) -> Tensor:
         """Return the log-probability of each label, or 0 where the label is IGNORE."""
@@ -217,35 +236,27 @@ class _CrossEntropy(torch.autograd.Function):
         bias: Tensor | None,
         labels: Tensor,
         output: VocabParallelLinear,
-        is_training: bool,
-    ) -> tuple[Tensor, Tensor]:
-        gradients = _Gradients(hidden, output) if is_training else None
-        hits = labels.new_zeros(())
+    ) -> Tensor:
+        gradients = _Gradients(hidden, output)
 
         # A function, so that one chunk's logits are freed before the next chunk's are made.
         def losses_of(chunk: slice) -> Tensor:
-            logits = output.logits(hidden[chunk])
-            if not is_training:
-                is_hit = output.argmax(logits) == labels[chunk]
-                hits.add_(is_hit.sum())
-            softmax = output.softmax(logits, labels[chunk])
-            if gradients is not None:
-                gradients.add(chunk, softmax)
+            softmax = _softmax_of(chunk, hidden, labels, output)
+            gradients.add(chunk, softmax)
             return softmax.losses
 
         total = torch.cat([losses_of(chunk) for chunk in _chunks(hidden, output)]).sum()
-        if gradients is not None:
-            ctx.gradients = gradients.as_tuple()
-        return total, hits
+        ctx.gradients = gradients.as_tuple()
+        return total
 
     @staticmethod
-    def backward(ctx: Any, d_total: Tensor, d_hits: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, d_total: Tensor) -> tuple[Tensor | None, ...]:
         gradients = ctx.gradients
         ctx.gradients = None  # the graph may outlive this pass
         for gradient in gradients:
             if gradient is not None:
                 gradient.mul_(d_total)
-        return *gradients, None, None, None
+        return *gradients, None, None
 
 
 class _LogProbabilities(torch.autograd.Function):

@@ -1,10 +1,12 @@
 """The best validation so far. It decides which step is exported, and when a run stops early."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from loomtrain.config import Config
+from loomtrain.engine.evaluation import ValidationDetails
+from loomtrain.engine.worst_examples import ScoredExample
 from loomtrain.resolve.tasks import validation_metrics
 from loomtrain.run.records import Record
 from loomtrain.utils.files import digest
@@ -43,7 +45,7 @@ class BestStep:
     # A hash of the monitor and the validation data. Scores compare only under the same measure.
     measure: str
     validation: Record = field(default_factory=dict)  # the best one
-    loss_sums: list[float] = field(default_factory=list)  # its flattened loss
+    details: ValidationDetails = field(default_factory=ValidationDetails)
     validations_since: int = 0
 
     @classmethod
@@ -63,13 +65,13 @@ class BestStep:
     def out_of_patience(self) -> bool:
         return self.patience is not None and self.validations_since >= self.patience
 
-    def consider(self, validation: Record, loss_sums: list[float]) -> bool:
+    def consider(self, validation: Record, details: ValidationDetails) -> bool:
         """Take in a validation, and return whether it is the best. Of equals, the first stays."""
         if not self._is_better(validation):
             self.validations_since += 1
             return False
         self.validation = validation
-        self.loss_sums = loss_sums
+        self.details = details
         self.validations_since = 0
         return True
 
@@ -85,14 +87,15 @@ class BestStep:
 
     def forget(self) -> None:
         self.validation = {}
-        self.loss_sums = []
+        self.details = ValidationDetails()
         self.validations_since = 0
 
     def state(self) -> dict[str, Any]:
         return {
             "measure": self.measure,
             "validation": self.validation,
-            "sums": self.loss_sums,
+            "sums": self.details.loss_sums,
+            "worst": [asdict(example) for example in self.details.worst],
             "since": self.validations_since,
         }
 
@@ -114,6 +117,7 @@ class BestStep:
                 "so the best step is chosen anew.",
             )
         self.validation = state["validation"]
-        self.loss_sums = state["sums"]
+        worst = [ScoredExample(**example) for example in state.get("worst", [])]
+        self.details = ValidationDetails(state["sums"], worst)
         self.validations_since = state["since"]
         return None

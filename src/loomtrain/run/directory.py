@@ -72,6 +72,8 @@ class RunDirectory:
         self.transcript = self.path / "log.txt"
         self.lock_file = self.path / ".lock"
         self._has_warned_of_metrics = False
+        self._began_at = time.monotonic()
+        self._seconds_before = 0.0  # of the run's earlier jobs
 
     @property
     def folder(self) -> Folder:
@@ -152,6 +154,7 @@ class RunDirectory:
         """Note this start, and forget the metrics that the run is about to produce again."""
         self.fence.exit_if_replaced()
         records = self.records()
+        self._seconds_before = self._seconds_of_earlier_jobs(records)
         start = self._describe_start(step, layout, records)
         self._retire_summary()
 
@@ -160,17 +163,43 @@ class RunDirectory:
         settings = RunSettings.of(self.config).to_json() | {"choices": asdict(choices)}
         self.write_file(SETTINGS, json.dumps(settings, indent=1) + "\n")
         self.write_file(_CONFIG, to_yaml(self.config))
-        self._append(_STARTS, start)
+        self._append(_STARTS, start | {"seconds_before": round(self._seconds_before, 1)})
+
+    def _seconds_of_earlier_jobs(self, records: list[Record]) -> float:
+        summary = self.summary()
+        if summary and summary.seconds is not None:
+            return summary.seconds
+        # The last job did not end in order, so only its steps tell how long it ran.
+        starts = read_records(self.path / _STARTS, "seconds_before")
+        last_start: Record = starts[-1] if starts else {"step": 0, "seconds_before": 0.0}
+        _, seconds = work_lost(records, last_start["step"])
+        return last_start["seconds_before"] + seconds
+
+    def seconds_so_far(self) -> float:
+        """Return the time of the run's earlier jobs, and of the one that has made this object."""
+        return self._seconds_before + time.monotonic() - self._began_at
 
     def _describe_start(self, step: int, layout: str, records: list[Record]) -> Record:
         now = datetime.now().astimezone().isoformat(" ", "seconds")
-        is_restart = settings_in(self.path) is not None and self.status() != "finished"
-        if not is_restart:
+        if not self._is_restart(layout):
             return {"time": now, "layout": layout, "step": step}
         steps_lost, repeated_seconds = work_lost(records, step)
         idle_seconds = max(0, time.time() - (self.path / METRICS_FILE).stat().st_mtime)
         seconds = round(idle_seconds + repeated_seconds, 1)
         return asdict(Restart(now, layout, step, steps_lost, seconds))
+
+    def _is_restart(self, layout: str) -> bool:
+        """Return whether this start follows a failure, or a change of the job's nodes.
+
+        A stop that was asked for, by Ctrl-C, a signal or a time limit, is neither.
+        """
+        if settings_in(self.path) is None:
+            return False
+        status = self.status()
+        if status != "interrupted" or not self.config.trainer.min_nodes:
+            return status == "failed"
+        starts = read_records(self.path / _STARTS, "layout")
+        return bool(starts) and starts[-1]["layout"] != layout
 
     def _retire_summary(self) -> None:
         """Make room for this job's summary. That of a finished run is kept under another name."""

@@ -12,7 +12,7 @@ Record = dict[str, Any]  # one line
 
 @dataclass(frozen=True)
 class Restart:
-    """A line of starts.jsonl for a start that resumed an unfinished run."""
+    """A line of starts.jsonl for a start after a failure, or after the nodes changed."""
 
     time: str
     layout: str

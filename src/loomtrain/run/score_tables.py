@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from loomtrain.engine.spec import RunSpec
 from loomtrain.run.report import Section, Table
 from loomtrain.utils import console
 
@@ -38,17 +37,15 @@ class ScoreTables:
         return sections
 
 
-def score_tables(spec: RunSpec, loss_sums: np.ndarray) -> ScoreTables:
-    """Tabulate a validation, given its flattened loss."""
-    if not loss_sums.any():  # there was none, or it had nothing to predict
-        return ScoreTables()
-    loss = spec.objective.unflatten(loss_sums)
-    by_class = _by_class(spec.objective.class_scores(loss))
-    counts = spec.objective.confusion(loss)
-    if counts is None:
+def score_tables(
+    class_scores: dict[str, dict[str, float]] | None, confusion: dict[str, dict[str, float]] | None
+) -> ScoreTables:
+    """Tabulate the two fields of a `Summary` that have these names."""
+    by_class = _by_class(class_scores or {})
+    if not confusion:
         return ScoreTables(by_class)
-    confusion = _confusion(counts, list(spec.architecture.labels))
-    return ScoreTables(by_class, confusion, shares_by_row(counts))
+    counts = np.array([list(predicted.values()) for predicted in confusion.values()])
+    return ScoreTables(by_class, _confusion(counts, list(confusion)), shares_by_row(counts))
 
 
 def shares_by_row(counts: np.ndarray) -> list[list[float]]:

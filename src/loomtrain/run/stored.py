@@ -94,7 +94,10 @@ def summary_in(run_dir: Path) -> Summary | None:
         return None
     if not isinstance(stored, dict) or "status" not in stored or "global_step" not in stored:
         return None
-    return Summary.from_json(stored)
+    try:
+        return Summary.from_json(stored)
+    except TypeError:  # no version wrote it
+        return None
 
 
 def has_finished(run_dir: Path) -> bool:

@@ -7,6 +7,17 @@ Status = Literal["finished", "interrupted", "failed"]
 
 
 @dataclass(frozen=True)
+class WorstExample:
+    """One of the validation examples with the highest loss."""
+
+    loss: float | None  # None if it is not finite
+    text: str  # as the model read it, shortened
+    label: str | None = None
+    prediction: str | None = None
+    set_name: str | None = None  # if data.val_dir names several sets
+
+
+@dataclass(frozen=True)
 class Summary:
     """Each field is a key of summary.json, and None leaves its key out.
 
@@ -19,6 +30,13 @@ class Summary:
     metrics: dict[str, Any] = field(default_factory=dict)
     max_steps: int | None = None
     error: str | None = None
+
+    base_model: str | None = None  # where the first weights came from, unless they were new
+    model_type: str | None = None
+    parameters: int | None = None
+    train_data: list[str] | None = None
+    validation_data: list[str] | None = None
+    seconds: float | None = None  # of all its jobs, without the pauses between them
 
     monitor: str | None = None  # the metric that decides the best step
     best_step: int | None = None
@@ -42,6 +60,11 @@ class Summary:
     graphs_compiled: int | None = None
     graphs_from_cache: int | None = None
     run_dir: str | None = None
+
+    # Of the validation of `step_of_model`. They come last, since they are long.
+    class_scores: dict[str, dict[str, float]] | None = None
+    confusion: dict[str, dict[str, float]] | None = None  # by the true class, then the predicted
+    worst_examples: list[WorstExample] | None = None
 
     @property
     def step_of_model(self) -> int:
@@ -69,4 +92,6 @@ class Summary:
         names = {member.name for member in fields(cls)} - {"metrics"}
         known = {name: value for name, value in stored.items() if name in names}
         metrics = {name: value for name, value in stored.items() if name not in names}
+        if known.get("worst_examples"):
+            known["worst_examples"] = [WorstExample(**entry) for entry in known["worst_examples"]]
         return cls(metrics=metrics, **known)

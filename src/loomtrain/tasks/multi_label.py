@@ -114,6 +114,9 @@ class MultiLabel(ClassObjective):
             "macro_f1": counts.f1().mean(),  # over all classes, as in scikit-learn
         }
 
+    def describe_prediction(self, outputs: np.ndarray) -> str:
+        return ", ".join(self.classes[index] for index in np.flatnonzero(outputs[0] > 0))
+
     def describe_answer(self, row: Columns, sequence: Sequence) -> str:
         return ", ".join(self.classes[index] for index in np.unique(row["label"]))
 

@@ -37,6 +37,8 @@ class Loss:
     total: Any
     count: Any  # what `total` is divided by
     sums: dict[str, Any] = field(default_factory=dict)  # what the metrics are computed from
+    # Each label's own loss, as (labels,). A validation finds its worst examples by it.
+    by_label: Tensor | None = None
 
     @classmethod
     def of(cls, batch: MicroBatch, losses: Tensor, **values: Tensor) -> "Loss":
@@ -49,7 +51,7 @@ class Loss:
             raise _wrong_shape("losses", losses, len(is_real))
         total = _sum_over_labels("losses", losses, is_real)
         sums = {name: _sum_over_labels(name, value, is_real) for name, value in values.items()}
-        return cls(total, is_real.sum(), sums)
+        return cls(total, is_real.sum(), sums, by_label=losses)
 
 
 def _sum_over_labels(name: str, values: Tensor, is_real: Tensor) -> Tensor:
@@ -183,6 +185,10 @@ class Objective(ABC):
         if sequence.targets is None:
             return self.describe_label(sequence.labels.max())
         return describe_numbers(sequence.targets)
+
+    def describe_prediction(self, outputs: np.ndarray) -> str | None:
+        """Say what a head has answered for a sequence, given its logits as (labels, classes)."""
+        return None
 
     def class_scores(self, loss: Loss) -> dict[str, dict[str, float]]:
         """Return each class's `precision`, `recall`, `f1` and number of `examples`."""

@@ -146,7 +146,10 @@ class Preference(Objective):
             "rejected_rewards": rejected_rewards,
             "reward_accuracy": (rewards[:, 0] > rewards[:, 1]).sum(),
         }
-        return Loss((losses * is_real).sum(), is_real.sum(), sums)
+        by_label = None
+        if not torch.is_grad_enabled():  # each label of a pair has the pair's loss
+            by_label = losses[batch.sequence_ids // 2]
+        return Loss((losses * is_real).sum(), is_real.sum(), sums, by_label)
 
     def compute_metrics(self, loss: Loss) -> dict[str, float]:
         return {name: value / loss.count for name, value in loss.sums.items()}

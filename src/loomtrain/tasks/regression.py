@@ -155,6 +155,11 @@ class Regression(Objective):
             mae = mae * np.array(self.scale.deviations)
         return {"mae": mae.mean(), "pearson": pearson.clip(-1, 1).mean(), "r2": r2.mean()}
 
+    def describe_prediction(self, outputs: np.ndarray) -> str:
+        if self.scale is None:
+            return describe_numbers(outputs)
+        return describe_numbers(outputs * self.scale.deviations + self.scale.means)
+
     def describe_answer(self, row: Columns, sequence: Sequence) -> str:
         return describe_numbers(row["values"])
 

@@ -5,6 +5,8 @@ from math import inf, nan
 import pytest
 
 from loomtrain import load_config
+from loomtrain.engine.evaluation import ValidationDetails
+from loomtrain.engine.worst_examples import ScoredExample
 from loomtrain.run.best import BestStep, Monitor
 from loomtrain.tasks.prepared import PreparedData
 
@@ -17,7 +19,8 @@ def after(losses, patience=None):
     """Return a BestStep that has seen these losses at steps 1, 2 and so on."""
     best = BestStep(LOSS, patience, measure="measure")
     for step, loss in enumerate(losses, start=1):
-        best.consider({"global_step": step, "val_loss": loss}, loss_sums=[loss])
+        worst = [ScoredExample(loss, row=step, place=0, prediction="glad")]
+        best.consider({"global_step": step, "val_loss": loss}, ValidationDetails([loss], worst))
     return best
 
 
@@ -51,8 +54,8 @@ def test_the_lowest_finite_loss_is_the_best(losses, step, validations_since):
 )
 def test_a_higher_accuracy_wins_only_with_a_finite_loss(scores, is_best):
     best = BestStep(ACCURACY, None, measure="measure")
-    best.consider({"global_step": 1, "val_accuracy": 0.5, "val_loss": 1.0}, [])
-    assert best.consider({"global_step": 2, **scores}, []) is is_best
+    best.consider({"global_step": 1, "val_accuracy": 0.5, "val_loss": 1.0}, ValidationDetails())
+    assert best.consider({"global_step": 2, **scores}, ValidationDetails()) is is_best
 
 
 @pytest.mark.parametrize(

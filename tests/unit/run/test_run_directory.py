@@ -49,6 +49,27 @@ def test_a_resume_of_an_unfinished_run_is_a_restart_with_its_cost(directory):
     assert 200 <= restart.seconds < 300
 
 
+def test_a_resume_after_a_stop_that_was_asked_for_is_no_restart(directory):
+    directory.write_summary(Summary("interrupted", 3))
+    begin(directory, step=3)
+    assert directory.restarts() == []
+
+
+def test_the_time_of_a_run_includes_that_of_a_job_which_was_stopped(directory):
+    directory.write_summary(Summary("interrupted", 3, seconds=500.0))
+    resumed = new_directory()
+    begin(resumed, step=3)
+    assert 500 <= resumed.seconds_so_far() < 560
+
+
+def test_the_time_of_a_run_includes_the_steps_of_each_job_that_was_killed(directory):
+    begin(directory, step=1)
+    directory.record({"global_step": 2, "step_seconds": 100.0})
+    resumed = new_directory()
+    begin(resumed, step=2)
+    assert 400 <= resumed.seconds_so_far() < 460
+
+
 def test_continuing_a_finished_run_is_no_restart(directory):
     directory.write_summary(Summary("finished", 3))
     begin(directory, step=3)

@@ -17,7 +17,7 @@ class BestStepCallback(Callback):
         if self.module.interrupted or trainer.sanity_checking:
             return
         validation = self.module.train_state.validation
-        is_new_best = self.best.consider(validation, self.module.sums.tolist())
+        is_new_best = self.best.consider(validation, self.module.details)
         if is_new_best:
             self.saver.keep_new_best()
         if self.best.out_of_patience:

@@ -103,10 +103,18 @@ class ClassObjective(Objective):
             sums["confusion"] = truth.T @ guess
 
         count = truth.sum() if weights is None else (sums["examples"] * weights).sum()
-        return Loss(total, count, sums)
+        if torch.is_grad_enabled():
+            return Loss(total, count, sums)
+        by_label = torch.nn.functional.cross_entropy(
+            logits.float(), labels, ignore_index=IGNORE, reduction="none"
+        )
+        return Loss(total, count, sums, by_label)
 
     def describe_label(self, label: int) -> str:
         return self.classes[label]
+
+    def describe_prediction(self, outputs: np.ndarray) -> str:
+        return " ".join(self.classes[index] for index in outputs.argmax(1))
 
     def class_scores(self, loss: Loss) -> dict[str, dict[str, float]]:
         counts = ClassCounts.of(loss)

@@ -4,6 +4,7 @@ import math
 from itertools import pairwise
 
 import numpy as np
+import torch
 
 from loomtrain.data import IGNORE, Columns, MicroBatch, Sequence
 from loomtrain.models.lm_head import Logits
@@ -18,8 +19,12 @@ class TokenObjective(Objective):
     sum_shapes = {"correct": ()}  # noqa: RUF012
 
     def loss(self, outputs: Logits, batch: MicroBatch) -> Loss:
-        total, correct = outputs.cross_entropy(batch.labels)
-        return Loss(total, (batch.labels != IGNORE).sum(), {"correct": correct})
+        count = (batch.labels != IGNORE).sum()
+        if torch.is_grad_enabled():
+            total, correct = outputs.cross_entropy(batch.labels)
+            return Loss(total, count, {"correct": correct})
+        losses, correct = outputs.label_losses(batch.labels)
+        return Loss(losses.sum(), count, {"correct": correct}, by_label=losses)
 
     def compute_metrics(self, loss: Loss) -> dict[str, float]:
         mean_loss = loss.total / loss.count
