@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from loomtrain.checkpoint.manifest import read_manifest
-from loomtrain.checkpoint.meta import ModelMeta, read_meta
+from loomtrain.checkpoint.meta import CheckpointMeta, read_meta
 from loomtrain.checkpoint.snapshot import MODEL_FILE_PREFIX, WEIGHTS
 from loomtrain.checkpoint.tensors import TensorReader
 from loomtrain.collectives.group import Group
@@ -36,7 +36,7 @@ class FrozenWeights(Protocol):
 
 
 # Finds the base that a checkpoint's metadata names. interop/base_model.py makes one.
-OpenBase = Callable[[Folder, ModelMeta], FrozenWeights]
+OpenBase = Callable[[Folder, CheckpointMeta], FrozenWeights]
 
 
 class Checkpoint:
@@ -84,7 +84,7 @@ class Checkpoint:
         base = self.meta.model.base
         if base is None or not base.holds_frozen_weights:
             return None
-        return self._open_base(self.folder, self.meta.model)
+        return self._open_base(self.folder, self.meta)
 
     def model_files(self) -> dict[str, bytes]:
         """Return the files that an export copies, by relative path.

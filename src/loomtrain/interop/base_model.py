@@ -1,16 +1,18 @@
 """Finding the pretrained model that holds a LoRA checkpoint's frozen weights."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from loomtrain import models
 from loomtrain.checkpoint.checkpoint import Checkpoint, OpenBase
-from loomtrain.checkpoint.meta import ModelMeta
+from loomtrain.checkpoint.meta import CheckpointMeta
 from loomtrain.collectives.group import ALONE, Group
 from loomtrain.errors import UserError
 from loomtrain.interop.hf.load import Pretrained, match_pretrained
 from loomtrain.parallel.sharding import TensorChunk
+from loomtrain.utils.hub import ModelSource, model_source
 from loomtrain.utils.storage import Folder
 
 
@@ -27,32 +29,34 @@ class _Base:
 
 
 def open_checkpoint(
-    folder: Folder, group: Group = ALONE, base_elsewhere: str | None = None
+    folder: Folder, group: Group = ALONE, base_elsewhere: ModelSource | None = None
 ) -> Checkpoint:
     """Verify and open a checkpoint. `base_elsewhere` is where its base may have been moved to."""
     return Checkpoint.checked(folder, group, base_opener(base_elsewhere))
 
 
-def base_opener(elsewhere: str | None) -> OpenBase:
+def base_opener(elsewhere: ModelSource | None) -> OpenBase:
     """Return how to open a base: `elsewhere` if that has its weights, or else where it was."""
     return partial(_open_base, elsewhere)
 
 
-def _open_base(elsewhere: str | None, checkpoint: Folder, meta: ModelMeta) -> _Base:
-    base = meta.base
+def _open_base(elsewhere: ModelSource | None, checkpoint: Folder, meta: CheckpointMeta) -> _Base:
+    base = meta.model.base
     assert base is not None
-    sources = [base.source]
-    if elsewhere and elsewhere != base.source:
-        sources.insert(0, elsewhere)
+    model = models.create(meta.model.architecture, meta.model.head)
+    if elsewhere:
+        with suppress(UserError):
+            pretrained = match_pretrained(elsewhere, model, keep_classifier=False)
+            if pretrained.digest == base.digest:
+                return _Base(pretrained)
 
-    model = models.create(meta.architecture, meta.head)
-    for source in sources:
-        try:
-            pretrained = match_pretrained(source, model, keep_classifier=False)
-        except UserError as error:
-            is_gone = Path(source).is_absolute() and not Path(source).exists()
-            problem = "is gone" if is_gone else f"cannot be read ({error})"
-            continue
+    try:
+        source = model_source(base.source, meta.settings.commits)
+        pretrained = match_pretrained(source, model, keep_classifier=False)
+    except UserError as error:
+        is_gone = Path(base.source).is_absolute() and not Path(base.source).exists()
+        problem = "is gone" if is_gone else f"cannot be read ({error})"
+    else:
         if pretrained.digest == base.digest:
             return _Base(pretrained)
         problem = "has changed since"

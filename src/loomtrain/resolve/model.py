@@ -12,7 +12,7 @@ from loomtrain.resolve.targets import register_users_family
 from loomtrain.resolve.tasks import task_spec_of
 from loomtrain.specs.families.architecture import Architecture
 from loomtrain.utils.arithmetic import round_up
-from loomtrain.utils.hub import model_file, read_json, refuse_adapter
+from loomtrain.utils.hub import ModelSource, model_file, model_source, read_json, refuse_adapter
 
 
 def architecture_of(config: Config, tokenizer_size: int | None = None) -> Architecture:
@@ -22,7 +22,7 @@ def architecture_of(config: Config, tokenizer_size: int | None = None) -> Archit
     family, if the config names one, is imported and registered.
     """
     model = config.model
-    config_json = _read_config_json(model)
+    config_json = _read_config_json(config)
     register_users_family(config)
     original = Architecture(config_json)
 
@@ -86,13 +86,14 @@ def _refuse_moe_without_experts(model: Model, original: Architecture) -> None:
         )
 
 
-def _read_config_json(model: Model) -> dict[str, Any]:
+def _read_config_json(config: Config) -> dict[str, Any]:
+    model = config.model
     if model.pretrained:
         if is_hugging_face(model.pretrained):
-            return _read_pretrained_config(model.pretrained)
+            return _read_pretrained_config(model_source(model.pretrained, config.commits))
         _refuse_training_output(Path(model.pretrained))
         if model.model_config is None:
-            return _read_pretrained_config(model.pretrained)
+            return _read_pretrained_config(model_source(model.pretrained, config.commits))
 
     if model.model_config is None:
         raise UserError(
@@ -109,8 +110,8 @@ def _read_config_json(model: Model) -> dict[str, Any]:
     return read_json(path)
 
 
-def _read_pretrained_config(source: str) -> dict[str, Any]:
-    if Path(source).is_absolute() and not Path(source).is_dir():
+def _read_pretrained_config(source: ModelSource) -> dict[str, Any]:
+    if isinstance(source, Path) and not source.is_dir():
         raise UserError(
             f"model.pretrained={source} is not a folder. Name a model's folder or Hub name."
         )

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from loomtrain.config.schema import Config
 from loomtrain.errors import UserError
+from loomtrain.utils.hub import ModelSource, model_source
 
 _ONE_TO_THREE_NUMBERS = re.compile(r"\d+(\.\d+)?( *[,/] *\d+(\.\d+)?){0,2}")
 
@@ -92,6 +93,12 @@ def has_validation_data(config: Config) -> bool:
 def has_validation(config: Config) -> bool:
     """Return whether the run validates: it has the data, and may read some of it."""
     return has_validation_data(config) and bool(config.trainer.limit_val_batches)
+
+
+def pretrained_of(config: Config) -> ModelSource | None:
+    """Return the folder, or the commit on the Hub, that `model.pretrained` stands for."""
+    name = config.model.pretrained
+    return model_source(name, config.commits) if name else None
 
 
 def tokenizer_source_of(config: Config) -> str | None:

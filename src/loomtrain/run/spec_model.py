@@ -17,13 +17,14 @@ from loomtrain.resolve.architecture import (
     resolve_architecture,
 )
 from loomtrain.resolve.model import architecture_of, is_hugging_face
+from loomtrain.resolve.sources import pretrained_of
 from loomtrain.resolve.stop_tokens import SpecialTokens
 from loomtrain.run.spec_task import create_reader
 from loomtrain.specs.families.architecture import Architecture
 from loomtrain.specs.families.keys import exported
 from loomtrain.tasks.reading.reader import Reader
 from loomtrain.tasks.reading.sources import tokenizer_of
-from loomtrain.utils.hub import model_file, read_json
+from loomtrain.utils.hub import ModelSource, model_file, read_json
 from loomtrain.utils.notice import Notice
 
 
@@ -95,13 +96,12 @@ class ConfiguredModel:
         return [Notice("other-problem-type", text)]
 
 
-def base_of(config: Config) -> str | None:
+def base_of(config: Config) -> ModelSource | None:
     """Return `model.pretrained` if it is a Hugging Face model, and not NxDT's bare weights."""
-    source = config.model.pretrained
-    return source if is_hugging_face(source) else None
+    return pretrained_of(config) if is_hugging_face(config.model.pretrained) else None
 
 
-def base_architecture(base: str) -> Architecture:
+def base_architecture(base: ModelSource) -> Architecture:
     """Return a pretrained model's architecture as its own config.json has it."""
     path = model_file(base, "config.json")
     assert path is not None  # the run's architecture was read from it

@@ -12,11 +12,13 @@ from loomtrain.interop.hf.load import Pretrained, has_own_head, match_pretrained
 from loomtrain.interop.nxdt.resume import Position, converted, position_of
 from loomtrain.models.lora import hf_module_name
 from loomtrain.resolve.locate import Kind, locate
+from loomtrain.resolve.sources import pretrained_of
 from loomtrain.resolve.tasks import task_spec_of
 from loomtrain.specs.families.architecture import Architecture
 from loomtrain.specs.families.family import Head
 from loomtrain.specs.target_scale import TargetScale
 from loomtrain.tasks.prepared import PreparedData
+from loomtrain.utils.hub import ModelSource
 from loomtrain.utils.notice import Notice
 
 
@@ -24,7 +26,7 @@ from loomtrain.utils.notice import Notice
 class InitialWeights:
     """Weights in Hugging Face's format, of which nothing has been paired with a model yet."""
 
-    source: str
+    source: ModelSource
     # Whether they hold an LM head apart from the embedding, although their config ties the two.
     has_own_head: bool
     position: Position | None  # if they are those of an NxDT checkpoint that the run goes on from
@@ -33,11 +35,11 @@ class InitialWeights:
 
 def find_initial_weights(config: Config, configured: Architecture) -> InitialWeights | None:
     """Fetch or convert the weights that the config names. A new model has none."""
-    source = config.model.pretrained
+    source = pretrained_of(config)
     position = None
     checkpoint = config.exp_manager.resume_from_checkpoint
     if checkpoint and locate(checkpoint) is Kind.NXDT:
-        source = checkpoint
+        source = Path(checkpoint)
         if config.model.weight_init_only:
             position = Position(0, 0)
         else:
@@ -46,8 +48,9 @@ def find_initial_weights(config: Config, configured: Architecture) -> InitialWei
         return None
 
     notices = []
-    if locate(source) is Kind.NXDT:
-        source, remarks = converted(source, configured)
+    if isinstance(source, Path) and locate(source) is Kind.NXDT:
+        folder, remarks = converted(str(source), configured)
+        source = Path(folder)
         notices += [Notice("nxdt-conversion", remark) for remark in remarks]
 
     has_tied_head = configured.tied and task_spec_of(config).head is Head.LM
@@ -62,7 +65,7 @@ def find_initial_weights(config: Config, configured: Architecture) -> InitialWei
 
 
 def match_weights(
-    source: str, model: models.Model, data: PreparedData
+    source: ModelSource, model: models.Model, data: PreparedData
 ) -> tuple[Pretrained, list[Notice]]:
     """Pair the model with the weights. Its head is new unless theirs suits the data."""
     scale = data.choices.target_scale
@@ -94,7 +97,7 @@ def exported_weights(folder: Path, spec: RunSpec) -> Pretrained:
     """Open the weights of a run's own exported model, head and all, as the run holds them."""
     model = models.create(spec.architecture, spec.head)
     scale = spec.data.choices.target_scale
-    return match_pretrained(str(folder), model, keep_classifier=True, target_scale=scale)
+    return match_pretrained(folder, model, keep_classifier=True, target_scale=scale)
 
 
 def refuse_frozen_random(spec: RunSpec, model: models.Model, name: str) -> None:

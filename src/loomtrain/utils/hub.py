@@ -1,15 +1,15 @@
 """Files of a model, from a folder or from the Hugging Face Hub."""
 
 import json
-import logging
-from functools import cache
+import os
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from loomtrain.errors import UserError
-from loomtrain.utils.files import cached
+from loomtrain.utils.hub_client import fetch, file_names, snapshot_of
+from loomtrain.utils.repositories import NO_COMMITS, Commits, Repository, Snapshot
 
-logger = logging.getLogger(__name__)
+ModelSource = Path | Snapshot
 
 # In the order in which `transformers` looks for them.
 _WEIGHT_FILES = (
@@ -18,95 +18,58 @@ _WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-# If the Hub's cache has one of these, the model or tokenizer has been downloaded.
-_SIGNS_OF_A_DOWNLOAD = ("config.json", "tokenizer_config.json", "tokenizer.json")
-# Seconds to connect to the Hub and to wait for its answer, where the cache can stand in for it.
-_SHORT_TIMEOUTS = (3, 15)
 
 
-class _Unreachable(Exception):
-    """The Hub does not answer, so a model has the files that its cache holds."""
+def model_source(name: str, commits: Commits = NO_COMMITS) -> ModelSource:
+    """Return what the name of a model or a tokenizer stands for.
 
-
-def model_file(source: str, name: str) -> Path | None:
-    """Return a model's file, or None if it has none of that name.
-
-    The Hub is not asked for what its cache already knows.
+    One on the Hub is resolved now, unless `commits` has it. So call this once, and pass it on.
     """
-    if Path(source).is_dir():
-        path = Path(source) / name
-        return path if path.is_file() else None
-    try:
-        return _hub_file(source, name)
-    except UserError:
-        raise
-    except Exception as error:  # the Hub's client lets its HTTP library's errors through
-        raise UserError(
-            f"{source} is not a folder, and the Hub did not give its {name} ({_reason(error)}). "
-            "Check the name; a gated model needs `hf auth login`."
-        ) from error
+    repository = repository_named(name)
+    return snapshot_of(repository, commits) if repository else Path(name)
 
 
-def _hub_file(source: str, name: str) -> Path | None:
-    import huggingface_hub as hub  # it is slow to import, and a local model does not need it
-
-    in_cache = hub.try_to_load_from_cache(source, name)
-    if isinstance(in_cache, str):
-        return Path(in_cache)
-    if in_cache is not None:  # the cache knows that there is no such file
+def repository_named(name: str) -> Repository | None:
+    """Return the repository that a name stands for, or None if it is a path."""
+    # Unlike Path's method, this function does not raise on a name that is too long.
+    if Path(name).is_absolute() or os.path.exists(name):  # noqa: PTH110
         return None
-
-    # A listing says what exists, since the client takes a mirror's 404 for a lost connection.
-    try:
-        if name not in _stored_listing(source):
-            return None
-    except _Unreachable:
-        return None
-    if _listing(source) is None:
-        return None
-    return Path(hub.hf_hub_download(source, name))
+    return Repository.parse(name)
 
 
-def _stored_listing(source: str) -> list[str]:
-    """Return the names of a model's files. They are stored, so that later runs need no network."""
-
-    def store(folder: Path) -> None:
-        names = _listing(source)
-        if names is None:
-            raise _Unreachable
-        (folder / "files.json").write_text(json.dumps(names))
-
-    return json.loads((cached("hub", source, store) / "files.json").read_bytes())
+def model_file(source: ModelSource, name: str) -> Path | None:
+    """Return a model's file, or None if it has none of that name."""
+    if isinstance(source, Snapshot):
+        return fetch(source, name)
+    path = Path(source, name)
+    return path if path.is_file() else None
 
 
-@cache
-def _listing(source: str) -> list[str] | None:
-    """Ask the Hub for a model's files. Return None if it does not answer for a cached model."""
-    import huggingface_hub as hub
-
-    signs = [hub.try_to_load_from_cache(source, name) for name in _SIGNS_OF_A_DOWNLOAD]
-    is_cached = any(isinstance(path, str) for path in signs)
-    timeout: Any = _SHORT_TIMEOUTS if is_cached else None
-    try:
-        files = hub.model_info(source, timeout=timeout).siblings or ()
-    except Exception as error:
-        if not is_cached:
-            raise
-        if not hub.is_offline_mode():
-            logger.info(
-                f"The Hub did not answer for {source} ({_reason(error)}), "
-                "so only its cached files are used."
-            )
-        return None
-    return [file.rfilename for file in files]
+def model_files(source: ModelSource, pattern: str) -> list[Path]:
+    """Return a model's files that match a pattern, in which `*` does not stand for a slash."""
+    if not isinstance(source, Snapshot):
+        return sorted(filter(Path.is_file, Path(source).glob(pattern)))
+    paths = [
+        fetch(source, name)
+        for name in file_names(source)
+        if PurePosixPath("/", name).match(f"/{pattern}")
+    ]
+    return sorted(path for path in paths if path)
 
 
-def _reason(error: BaseException) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    return first_line or type(error).__name__
+def whole_model(source: ModelSource) -> Path:
+    """Return a folder from which `transformers` can load the model, without asking the Hub."""
+    if not isinstance(source, Snapshot):
+        return source
+    weight_files(source)
+    fetch(source, "generation_config.json")
+    config = fetch(source, "config.json")
+    if config is None:
+        raise UserError(f"{source} has no config.json. Name a model that has one.")
+    return config.parent
 
 
-def refuse_adapter(source: str) -> None:
+def refuse_adapter(source: ModelSource) -> None:
     """Refuse a PEFT adapter. `transformers` would apply it, and we would train without it."""
     adapter_config = model_file(source, "adapter_config.json")
     if adapter_config is None:
@@ -136,7 +99,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def weight_files(source: str) -> dict[Path, list[str]]:
+def weight_files(source: ModelSource) -> dict[Path, list[str]]:
     """Return the files that `transformers` would load, with the tensors that an index lists."""
     refuse_adapter(source)
     path = _weights_or_index(source)
@@ -165,7 +128,7 @@ def weight_files(source: str) -> dict[Path, list[str]]:
     return files
 
 
-def _weights_or_index(source: str) -> Path:
+def _weights_or_index(source: ModelSource) -> Path:
     candidates: tuple[str, ...] = _WEIGHT_FILES
     config_path = model_file(source, "config.json")
     if config_path:
@@ -192,7 +155,7 @@ def _require_inside_folder(name: Any, named_in: Path) -> None:
         )
 
 
-def _how_to_fetch(source: str) -> str:
-    if Path(source).is_dir():
-        return "Copy the model again, or start from random weights with model.model_config."
-    return f"Run `hf download {source}` where the Hub can be reached."
+def _how_to_fetch(source: ModelSource) -> str:
+    if isinstance(source, Snapshot):
+        return f"That is so at its commit {source.commit}. Name another, as NAME@REVISION."
+    return "Copy the model again, or start from random weights with model.model_config."

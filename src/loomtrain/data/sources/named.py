@@ -8,6 +8,8 @@ from loomtrain.data.sources import folders
 from loomtrain.errors import UserError, short_list
 from loomtrain.specs import named_data
 from loomtrain.utils.files import cached
+from loomtrain.utils.hub_client import snapshot_of
+from loomtrain.utils.repositories import Commits
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -15,24 +17,15 @@ if TYPE_CHECKING:
 _BUILTIN_LINES = 4000  # few enough for a small model to learn much of them in a minute
 
 
-def load_from_hub(location: str) -> "Dataset":
-    parts = location.removeprefix(named_data.HUB).split(":")
-    if len(parts) not in (2, 3) or not all(parts):
-        raise UserError(
-            f"{location} does not name a Hub data set. "
-            "Write hub:NAME:SPLIT or hub:NAME:SUBSET:SPLIT."
-        )
-    *name_and_subset, split = parts
-    if "[" in split or "]" in split:
-        raise UserError(
-            f"{location} slices a split. Name all of it, and keep its start with "
-            "data.dev_choose_samples."
-        )
-
+def load_from_hub(location: str, commits: Commits) -> "Dataset":
     from datasets import load_dataset
 
+    wanted = named_data.HubSplit.parse(location)
+    commit = snapshot_of(wanted.repository, commits).commit
     try:
-        return load_dataset(*name_and_subset, split=split)
+        return load_dataset(
+            wanted.repository.name, wanted.subset, split=wanted.split, revision=commit
+        )
     except (OSError, ValueError) as error:
         reason = str(error).strip().splitlines()[0]
         raise UserError(

@@ -1,0 +1,210 @@
+"""Models and tokenizers from the Hub: one commit, its cache, and its failures."""
+
+import json
+import threading
+import time
+
+import huggingface_hub
+import pytest
+from helpers.hf_folders import assert_same_logits, edited
+from helpers.one_device import inputs_of
+from helpers.zoo import load
+from safetensors.torch import load_file
+
+from loomtrain import UserError, load_config
+from loomtrain.config.run_settings import RunSettings, fingerprint
+from loomtrain.run.spec import make_run_spec
+from loomtrain.utils.repositories import Commits
+
+NAME = "someone/tiny"
+STOPS = json.dumps({"eos_token_id": [7, 8]})
+TEMPLATE = "{{ messages[0].content }}"
+
+
+@pytest.fixture
+def first(hub, zoo):
+    """The first commit of a model."""
+    return hub.push(NAME, zoo.folder("llama"))
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The seconds that the client would have slept between its tries."""
+    asked = []
+    monkeypatch.setattr(time, "sleep", asked.append)
+    return asked
+
+
+def spec_of(zoo, name=NAME, *overrides):
+    return inputs_of(zoo.config("llama"), f"model.pretrained={name}", *overrides)
+
+
+def config_of(zoo, name=NAME):
+    return load_config(zoo.config("llama"), [f"model.pretrained={name}"])
+
+
+def retrained(zoo):
+    """Return a folder with other weights, and a config.json that gives other results."""
+    weights = load_file(zoo.folder("llama") / "model.safetensors")
+    doubled = {name: 2 * tensor for name, tensor in weights.items()}
+    return edited(zoo, "llama", doubled, rms_norm_eps=0.01)
+
+
+def assert_is_the_model_in(folder, zoo, name=NAME):
+    assert_same_logits(zoo, "llama", name, load("llama", folder))
+
+
+def test_weights_that_are_uploaded_after_a_first_try_are_found(hub, zoo, first):
+    hub.push(NAME, {"model.safetensors": None})
+    with pytest.raises(UserError, match="has no weights"):
+        spec_of(zoo)
+    hub.push(NAME, zoo.folder("llama"))
+    assert_is_the_model_in(zoo.folder("llama"), zoo)
+
+
+def test_stop_tokens_that_are_added_later_reach_a_new_run(hub, zoo, first):
+    hub.push(NAME, {"generation_config.json": None})
+    spec_of(zoo)
+    hub.push(NAME, {"generation_config.json": STOPS})
+    hub.empty_caches()
+    assert {7, 8} <= set(spec_of(zoo).generation["eos_token_id"])
+
+
+def test_a_cached_config_is_not_mixed_with_newer_weights(hub, zoo, first):
+    config_of(zoo)
+    newer = retrained(zoo)
+    hub.push(NAME, newer)
+    assert_is_the_model_in(newer, zoo)
+
+
+def test_all_files_come_from_the_commit_at_which_the_config_was_loaded(hub, zoo, first):
+    config = config_of(zoo)
+    hub.push(NAME, retrained(zoo))
+    hub.push(NAME, {"chat_template.jinja": TEMPLATE})
+    hub.requests.clear()
+    spec = make_run_spec(config)
+    assert spec.tokenizer.hf.chat_template is None
+    assert {path.parent.name for path in spec.pretrained.files} == {first}
+    assert all(first in request for request in hub.requests)
+
+
+@pytest.mark.parametrize("revision", ["commit", "v1", "refs/pr/1"])
+def test_a_revision_can_be_pinned(hub, zoo, first, revision):
+    hub.push(NAME, zoo.folder("llama"), branch=revision)
+    hub.push(NAME, retrained(zoo))
+    pinned = f"{NAME}@{first if revision == 'commit' else revision}"
+    assert_is_the_model_in(zoo.folder("llama"), zoo, pinned)
+
+
+def test_a_tokenizer_can_be_pinned_apart_from_its_model(hub, zoo, first):
+    hub.push(NAME, {"chat_template.jinja": TEMPLATE})
+    spec = spec_of(zoo, f"{NAME}@{first}", f"data.tokenizer.type={NAME}")
+    assert spec.tokenizer.hf.chat_template == TEMPLATE
+
+
+def test_a_tokenizers_named_templates_are_fetched(hub, zoo, first):
+    templates = {
+        "chat_template.jinja": TEMPLATE,
+        "additional_chat_templates/tools.jinja": "{{ 1 }}",
+    }
+    hub.push(NAME, templates)
+    assert spec_of(zoo).tokenizer.hf.chat_template == {"default": TEMPLATE, "tools": "{{ 1 }}"}
+
+
+def test_the_commit_is_no_part_of_the_fingerprint(hub, zoo, first):
+    before = config_of(zoo)
+    hub.push(NAME, {"README.md": "A model."})
+    after = config_of(zoo)
+    assert RunSettings.of(before).commits != RunSettings.of(after).commits
+    assert fingerprint(before) == fingerprint(after)
+
+
+def test_a_stored_commit_cannot_be_a_path():
+    with pytest.raises(ValueError, match="not a commit"):
+        Commits.from_json([{"kind": "model", "name": NAME, "commit": "../../other"}])
+
+
+def test_a_mirror_that_answers_a_plain_404_serves_a_model(hub, zoo, first):
+    hub.is_mirror = True
+    assert_is_the_model_in(zoo.folder("llama"), zoo)
+
+
+@pytest.mark.parametrize("outage", ["offline", "refused", 503, 401])
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_a_cached_model_needs_no_hub(hub, zoo, first, waits, outage, is_mirror):
+    hub.is_mirror = is_mirror
+    online = spec_of(zoo)
+    if outage == "offline":
+        hub.go_offline()
+    elif outage == "refused":
+        hub.stop()
+    else:
+        hub.fail("", outage)
+    cached = spec_of(zoo)
+    assert cached.pretrained.files == online.pretrained.files
+    assert cached.model_files() == online.model_files()
+    assert not waits
+
+
+def test_a_model_from_hf_download_works_offline(hub, zoo, first):
+    huggingface_hub.snapshot_download(NAME)
+    hub.go_offline()
+    assert_is_the_model_in(zoo.folder("llama"), zoo)
+
+
+@pytest.mark.parametrize("name", ["generation_config.json", "chat_template.jinja"])
+def test_a_file_that_cannot_be_fetched_does_not_count_as_absent(hub, zoo, first, waits, name):
+    hub.push(NAME, {"generation_config.json": STOPS, "chat_template.jinja": TEMPLATE})
+    for other in hub.commits[NAME, hub.branches[NAME, "main"]].keys() - {name}:
+        huggingface_hub.hf_hub_download(NAME, other)
+    hub.stop()
+    with pytest.raises(UserError, match=f"hf download {NAME}"):
+        spec_of(zoo)
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("path", ["/api/", "/tree/", "/resolve/"])
+def test_a_busy_hub_is_asked_again_when_it_says(hub, zoo, first, waits, status, path):
+    hub.fail(path, status, times=3, headers={"Retry-After": "20"})
+    assert spec_of(zoo).pretrained.files[0].parent.name == first
+    assert waits
+    assert min(waits) >= 20
+
+
+@pytest.mark.parametrize("path", ["", "/tree/"])
+def test_a_hub_that_never_answers_is_given_up(hub, zoo, first, waits, monkeypatch, path):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 0.05)
+    hub.stall(path)
+    rescue = threading.Timer(20, hub.stop)
+    rescue.start()
+    with pytest.raises(UserError, match="timed out"):
+        config_of(zoo)
+    rescue.cancel()
+
+
+def test_a_gated_model_gives_the_servers_reason(hub, zoo, first):
+    reason = "Your request to access this model is awaiting a review"
+    hub.fail("/resolve/", 403, headers={"X-Error-Code": "GatedRepo", "X-Error-Message": reason})
+    with pytest.raises(UserError, match=reason) as refusal:
+        config_of(zoo)
+    assert "login" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("someone/other", "Repository not found.*Check the name"),
+        (f"{NAME}@v9", "Invalid rev id: v9.*Name a branch"),
+        (f"{NAME}@{'1' * 40}", "Invalid rev id: 1111.*Name a branch"),
+        ("no/such/folder", "is not a folder.*Check the name"),
+    ],
+)
+def test_a_wrong_name_is_refused_with_its_reason(hub, zoo, first, name, message):
+    with pytest.raises(UserError, match=message):
+        config_of(zoo, name)
+
+
+def test_a_model_that_is_not_cached_is_refused_without_the_hub(hub, zoo, first):
+    hub.stop()
+    with pytest.raises(UserError, match=f"hf download {NAME}"):
+        config_of(zoo)
