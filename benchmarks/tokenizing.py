@@ -20,6 +20,7 @@ from common import MB, machine, new_parser, scratch, write_jsonl
 from loomtrain.data.sources.source import Source
 from loomtrain.data.token_stream import token_stream
 from loomtrain.data.tokenizer import Tokenizer, load_tokenizer
+from loomtrain.utils.hub import model_source
 
 FILES = 4  # of a corpus. The two sides take turns with each, so a busy machine slows both alike.
 BATCH_CHARACTERS = 1 << 21  # for the bare tokenizer
@@ -114,7 +115,7 @@ def main() -> None:
     print(machine())
     with scratch() as folder:
         os.environ["LOOMTRAIN_CACHE"] = str(folder / "cache")
-        tokenizer = load_tokenizer(arguments.tokenizer)
+        tokenizer = load_tokenizer(model_source(arguments.tokenizer))
         tokenize_bare(tokenizer, [text])  # it remembers the words that it has seen
         for corpus in CORPORA:
             compare(corpus, text, arguments.megabytes, tokenizer, folder)

@@ -81,6 +81,15 @@ def machine(monkeypatch):
 
 
 @pytest.fixture
+def hub(tmp_path_factory):
+    """A stand-in for the Hugging Face Hub on loopback, with no repositories and empty caches."""
+    from helpers.stand_in_hub import serving
+
+    with serving(tmp_path_factory.mktemp("hub")) as stand_in:
+        yield stand_in
+
+
+@pytest.fixture
 def s3(monkeypatch):
     """A real S3 server on loopback, with an empty bucket."""
     with socket.create_server(("127.0.0.1", 0)) as probe:

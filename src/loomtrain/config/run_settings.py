@@ -14,6 +14,7 @@ from loomtrain.config.schema import Alignment, Config
 from loomtrain.config.settings import SETTINGS
 from loomtrain.config.values import shown, to_plain, value_of
 from loomtrain.errors import UserError
+from loomtrain.utils.repositories import NO_COMMITS, Commits
 
 # Raise it when a built-in recipe or the meaning of a key changes, and say in checkpoint/migrate.py
 # what they were.
@@ -42,6 +43,7 @@ class RunSettings:
     version: int = VERSION  # of the defaults and recipes that `given` goes by
     # What a built-in recipe says today, for keys where the run keeps what it said at the start.
     superseded: dict[str, Any] = field(default_factory=dict)
+    commits: Commits = NO_COMMITS  # of the Hub's repositories that the values name
 
     @classmethod
     def of(cls, config: Config) -> "RunSettings":
@@ -60,7 +62,9 @@ class RunSettings:
                 given.add(key)
 
         as_read_back = json.loads(json.dumps(values))
-        return cls(as_read_back, frozenset(given), superseded=origin.superseded)
+        return cls(
+            as_read_back, frozenset(given), superseded=origin.superseded, commits=config.commits
+        )
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "RunSettings":
@@ -71,10 +75,11 @@ class RunSettings:
             given=frozenset(stored["given"]),
             version=stored["version"],
             superseded=stored["superseded"],
+            commits=Commits.from_json(stored.get("commits", [])),
         )
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self) | {"given": sorted(self.given)}
+        return asdict(self) | {"given": sorted(self.given), "commits": self.commits.to_json()}
 
     @property
     def trained(self) -> dict[str, Any]:

@@ -16,7 +16,8 @@ from loomtrain.data.sources.readers import lines
 from loomtrain.data.tokenizer_info import HfTokenizer, TokenizerInfo
 from loomtrain.errors import UserError
 from loomtrain.utils.files import cached, file_digest
-from loomtrain.utils.hub import model_file, read_json
+from loomtrain.utils.hub import ModelSource, model_file, model_files, read_json
+from loomtrain.utils.repositories import Snapshot
 
 SETTINGS = "tokenizer_config.json"
 TEMPLATE = "chat_template.jinja"
@@ -50,6 +51,9 @@ _RARER_FILES = (
     "*.spm",
     "*.tokenizer",
     "*vocab*.json",
+    "*.tiktoken",
+    "tokenizer.*.json",
+    "emoji.json",
     "dict.txt",
     f"{NAMED_TEMPLATES}/*.jinja",
 )
@@ -72,7 +76,7 @@ class Tokenizer:
 
     @cached_property
     def hf(self) -> HfTokenizer:
-        return _load_pretrained(str(self.folder))
+        return _load_pretrained(self.folder)
 
     @cached_property
     def info(self) -> TokenizerInfo:
@@ -186,10 +190,10 @@ def with_splittable_controls(tokenizer: Tokenizer) -> Tokenizer:
     return tokenizer.edited("splittable", make_controls_unlikely)
 
 
-def load_tokenizer(source: str) -> Tokenizer | None:
-    """Load from a Hub name, a folder or a SentencePiece file. Return None if it has none."""
-    location = Path(source)
-    if location.is_file():
+def load_tokenizer(source: ModelSource) -> Tokenizer | None:
+    """Load from the Hub, a folder or a SentencePiece file. Return None if it has none."""
+    if not isinstance(source, Snapshot) and Path(source).is_file():
+        location = Path(source)
         if location.suffix != ".model":
             raise UserError(
                 f"data.tokenizer.type={source} is not a SentencePiece .model file. Name its folder."
@@ -206,17 +210,29 @@ def load_tokenizer(source: str) -> Tokenizer | None:
     if files.keys() - {"config.json"} == {"tokenizer.model"}:
         return _from_sentencepiece(files["tokenizer.model"])
 
-    paths = [*files.values(), *_rarer_files(location)]
-    # A Hub model's other files come with the loading. Its folder is named after its revision,
-    # which covers them.
-    revision = None if location.is_dir() else paths[0].parent.name
-    return _stored(paths, partial(_load_pretrained, source), variant=revision)
+    paths = [*files.values(), *_rarer_files(source)]
+    folder = paths[0].parent
+    if isinstance(source, Snapshot):
+        return _stored(paths, partial(_load_fetched, folder, source), variant=source.commit)
+    return _stored(paths, partial(_load_pretrained, folder))
 
 
-def _load_pretrained(source: str) -> HfTokenizer:
+def _load_pretrained(folder: Path) -> HfTokenizer:
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def _load_fetched(folder: Path, snapshot: Snapshot) -> HfTokenizer:
+    """Load from the Hub's cache. `transformers` chooses some tokenizers' class by their name."""
+    from transformers import AutoConfig, AutoTokenizer
+
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError):  # a tokenizer needs no model
+        return _load_pretrained(folder)
+    config.name_or_path = snapshot.repository.name
+    return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
 
 
 def _is_a_tokenizer(files: dict[str, Path]) -> bool:
@@ -233,10 +249,10 @@ def _is_a_tokenizer(files: dict[str, Path]) -> bool:
     return tokenizer_class is not None and not tokenizer_class.vocab_files_names
 
 
-def _rarer_files(folder: Path) -> list[Path]:
+def _rarer_files(source: ModelSource) -> list[Path]:
     found: list[Path] = []
     for pattern in _RARER_FILES:
-        found += filter(Path.is_file, folder.glob(pattern))
+        found += model_files(source, pattern)
     return sorted(found)
 
 
@@ -316,7 +332,7 @@ def _save(tokenizer: HfTokenizer, folder: Path, origin: Path) -> None:
 
 
 def _check_copy(original: HfTokenizer, folder: Path, origin: Path) -> None:
-    copy = _load_pretrained(str(folder))
+    copy = _load_pretrained(folder)
     special_sample = " a ".join(original.all_special_tokens) + " b"
     for text in (*_ASCII_SAMPLES, _UNICODE_SAMPLE, special_sample):
         # As a pair of texts, it also shows the special tokens between two, and the token types.

@@ -24,7 +24,7 @@ from loomtrain.inference.masks import Masks
 from loomtrain.inference.request import Request
 from loomtrain.inference.tags import Tags
 from loomtrain.resolve.device import trains_in_bf16
-from loomtrain.utils.hub import model_file, read_json
+from loomtrain.utils.hub import ModelSource, model_file, read_json, whole_model
 from loomtrain.utils.rng import derive_seed
 
 
@@ -92,9 +92,10 @@ def _load(request: Request, device: RankDevice) -> Predictor:
     if predictor_class is Scores and hf_config.get("dtype") == "float32":
         dtype = "float32"  # bf16 has three digits, which targets far from 0 may all share
     auto_class = getattr(transformers, predictor_class.auto_class)
+    folder = whole_model(source)
     try:
         model, report = auto_class.from_pretrained(
-            source, dtype=dtype, output_loading_info=True, trust_remote_code=False
+            folder, dtype=dtype, output_loading_info=True, trust_remote_code=False
         )
     except Exception as error:  # of any library
         raise UserError(f"transformers cannot load {source}: {error}") from error
@@ -116,7 +117,7 @@ def _dtype(config: Config, device: RankDevice) -> str:
     return "bfloat16" if trains_in_bf16(config, supports_bf16=False) else "float32"
 
 
-def _predictor_class(source: str, hf_config: dict[str, Any]) -> type[Predictor]:
+def _predictor_class(source: ModelSource, hf_config: dict[str, Any]) -> type[Predictor]:
     class_names = set(hf_config.get("architectures") or [])
 
     def is_among(mapping: dict[str, Any]) -> bool:

@@ -19,6 +19,7 @@ from loomtrain.errors import UserError, short_list
 from loomtrain.inference.weights import find_weights
 from loomtrain.resolve.load import load_request
 from loomtrain.run.stored import prompt_form_missing_from
+from loomtrain.utils.hub import ModelSource
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ class Options:
 
 @dataclass(frozen=True)
 class Request:
-    model: str  # a folder or a Hub name
+    model: ModelSource
     config: Config
     data: Source | list[Row]
     options: Options

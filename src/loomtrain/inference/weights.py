@@ -10,13 +10,14 @@ from loomtrain.errors import UserError, short_list
 from loomtrain.inference.workers import in_turn
 from loomtrain.resolve.locate import METRICS_FILE, Kind, locate
 from loomtrain.run.stored import find_checkpoint, has_finished, run_around, settings_in
-from loomtrain.utils.hub import model_file, refuse_adapter
+from loomtrain.utils.hub import ModelSource, model_file, model_source, refuse_adapter
+from loomtrain.utils.repositories import Repository
 
 
 @dataclass(frozen=True)
 class Weights:
     name: str  # as the user is told
-    model: str  # a Hugging Face folder or a Hub name
+    model: ModelSource
     trained: RunSettings | None  # the settings of the model's run, if that is known
 
 
@@ -28,29 +29,32 @@ def find_weights(source: str, scratch: Path) -> Weights:
         [weights] = in_turn([partial(_export_checkpoint, source, scratch / "model")], scratch)
         return weights
     run_dir = run_around(source)
-    return Weights(name=model, model=model, trained=settings_in(run_dir) if run_dir else None)
+    return Weights(name=str(model), model=model, trained=settings_in(run_dir) if run_dir else None)
 
 
-def _exported_model(source: str) -> str | None:
-    """Return the folder or Hub name of a model. None means that a checkpoint must be exported."""
+def _exported_model(source: str) -> ModelSource | None:
+    """Return the folder or Hub commit of a model. None means that a checkpoint must be exported."""
     folder = Path(source)
     kind = locate(source)
     if kind is Kind.RUN:
         # An unfinished run's `model/` is from before it was continued.
         is_current = has_finished(folder) and (folder / "model").is_dir()
-        return str(folder / "model") if is_current else None
+        return folder / "model" if is_current else None
     if kind in (Kind.CHECKPOINT, Kind.CHECKPOINTS, Kind.REMOTE):
         return None
 
-    cannot_be_on_the_hub = source.startswith(("/", ".")) or source.count("/") > 1
+    cannot_be_on_the_hub = (
+        source.startswith(("/", ".")) or Repository.parse(source).name.count("/") > 1
+    )
     if folder.is_file() or (cannot_be_on_the_hub and not folder.exists()):
         raise UserError(
             f"{source} is not a folder. "
             "Name a run directory, a checkpoint, a model folder or a Hub model."
         )
-    refuse_adapter(source)
-    if model_file(source, "config.json"):
-        return source
+    model = model_source(source)
+    refuse_adapter(model)
+    if model_file(model, "config.json"):
+        return model
 
     runs = sorted(path.parent for path in folder.glob(f"*/{METRICS_FILE}"))
     if runs:
@@ -64,4 +68,4 @@ def _export_checkpoint(source: str, out: Path) -> Iterator[Weights]:
 
     checkpoint = open_checkpoint(find_checkpoint(source, prefer_exported=True))
     export(checkpoint, out)
-    yield Weights(str(checkpoint.folder), str(out), checkpoint.meta.settings)
+    yield Weights(str(checkpoint.folder), out, checkpoint.meta.settings)

@@ -14,9 +14,8 @@ from loomtrain.utils.repositories import Commits, Repository
 
 def with_model_commit(config: Config) -> Config:
     """Resolve `model.pretrained` alone, which is all that checking a config reads."""
-    repositories = _models_among(config.model.pretrained)
-    with suppress(UserError):  # which is reported with the config's other problems
-        return _resolving(config, repositories)
+    with suppress(UserError, OSError):  # which is reported with the config's other problems
+        return _resolving(config, _models_among(config.model.pretrained))
     return config
 
 

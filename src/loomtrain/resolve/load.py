@@ -9,6 +9,7 @@ from loomtrain.config.overrides import Described, parse_request
 from loomtrain.config.request import ConfigRequest, Override
 from loomtrain.config.schema import Config
 from loomtrain.errors import refuse
+from loomtrain.resolve.commits import with_model_commit
 from loomtrain.resolve.defaults import with_defaults
 from loomtrain.resolve.effects import accounting_for, ignored_keys
 from loomtrain.resolve.read import Reading, read
@@ -39,7 +40,7 @@ def load_request(request: ConfigRequest, check: Check, adjust: Adjust | None = N
     imports the user's own code, and may fetch the config.json of a model on the Hub.
     """
     reading = _read_without_needless_quickstart(request)
-    config = with_defaults(reading.config)
+    config = with_defaults(with_model_commit(reading.config))
 
     problems: list[str] = []
     try:

@@ -11,6 +11,7 @@ from loomtrain.collectives.group import Group
 from loomtrain.errors import UserError
 from loomtrain.interop.base_model import base_opener
 from loomtrain.interop.hf.export import export, export_adapter
+from loomtrain.resolve.sources import pretrained_of
 from loomtrain.run.directory import RunDirectory
 from loomtrain.run.finished import step_to_export
 from loomtrain.run.summary import Summary
@@ -33,7 +34,7 @@ class Exporter:
     def export_step(self, step: int) -> None:
         """Export a step that the job has saved, in a checkpoint or with `Saver.save_weights`."""
         source = self.group.on_first_rank(lambda: self._where_weights_are(step))
-        self._write(Checkpoint(source, base_opener(self.config.model.pretrained)))
+        self._write(Checkpoint(source, base_opener(pretrained_of(self.config))))
 
     def export_again(self, summary: Summary) -> Summary:
         """Export a finished run whose `model/` is missing, or is not of the step now asked for."""

@@ -14,6 +14,7 @@ from loomtrain.checkpoint.meta import CheckpointMeta, read_meta
 from loomtrain.config import Config
 from loomtrain.config.run_settings import START_KEYS, RunSettings
 from loomtrain.errors import UserError, short_list
+from loomtrain.resolve.commits import with_commits_of
 from loomtrain.resolve.load import DEFAULT, leaves_quickstart
 from loomtrain.resolve.locate import METRICS_FILE, Kind, locate
 from loomtrain.resolve.targets import register_users_family
@@ -56,6 +57,7 @@ def continuing(config: Config, remote: bool = False) -> Config:
     stored = settings_in(directory.path)
     if stored:
         config = with_choices_of(config, command.in_todays_terms(stored))
+        config = with_commits_of(config, stored.commits)
         choices = choices_in(directory.path, stored)
         # Without a checkpoint or a result the run trains from its start, and can look at its data
         # anew.
@@ -69,6 +71,7 @@ def continuing(config: Config, remote: bool = False) -> Config:
     # A new run takes only what the weights need: the adapter's form, and the rows that they have
     # not seen.
     config = with_choices_of(config, command.in_todays_terms(parent.settings), among=ADAPTER_KEYS)
+    config = with_commits_of(config, parent.settings.commits, with_data=False)
     choices = replace(parent.choices, target_scale=None)
     return replace(config, kept=choices_to_keep(config, parent.settings, choices))
 
@@ -76,6 +79,7 @@ def continuing(config: Config, remote: bool = False) -> Config:
 def going_on_from(config: Config, meta: CheckpointMeta) -> Config:
     """Return the config with all that a checkpoint's run has chosen."""
     config = with_choices_of(config, Command(config).in_todays_terms(meta.settings))
+    config = with_commits_of(config, meta.settings.commits)
     return replace(config, kept=choices_to_keep(config, meta.settings, meta.choices))
 
 
@@ -189,7 +193,7 @@ def _is_base_of(source: str, meta: CheckpointMeta) -> bool:
     if meta.model.base is None or locate(source) is not Kind.MODEL:
         return False
     try:
-        file_digests = [file_digest(path) for path in weight_files(source)]
+        file_digests = [file_digest(path) for path in weight_files(Path(source))]
     except UserError:
         return False
     return digest(file_digests) == meta.model.base.digest

@@ -21,6 +21,7 @@ from loomtrain.models.param_spec import Part, Role
 from loomtrain.parallel.sharding import ReadChunk, TensorChunk
 from loomtrain.resolve.code import code_digest
 from loomtrain.resolve.locate import Kind, locate
+from loomtrain.resolve.sources import pretrained_of
 from loomtrain.run.compare import Identity
 from loomtrain.run.directory import RunDirectory
 from loomtrain.run.held_out import shares_a_source
@@ -45,10 +46,10 @@ def identity_of(run: RankRun) -> Identity:
     pretrained = run.spec.pretrained
     base = None
     # Any other source is a conversion from NxDT, which is only cached.
-    if pretrained and pretrained.source == config.model.pretrained:
+    if pretrained and pretrained.source == pretrained_of(config):
         digest = run.mesh.object_group.on_first_rank(lambda: pretrained.digest)
         base = BaseModel(
-            pretrained.source,
+            str(config.model.pretrained),
             digest,
             holds_frozen_weights=bool(config.model_alignment_strategy.peft),
         )
@@ -96,9 +97,7 @@ def find_start(
 
 def open_named_checkpoint(run: RankRun, source: str, prefer_exported: bool) -> Checkpoint:
     folder = run.mesh.object_group.on_first_rank(lambda: find_checkpoint(source, prefer_exported))
-    return open_checkpoint(
-        folder, run.mesh.object_group, base_elsewhere=run.config.model.pretrained
-    )
+    return open_checkpoint(folder, run.mesh.object_group, base_elsewhere=pretrained_of(run.config))
 
 
 def train_state_at(start: Start) -> TrainState:

@@ -10,6 +10,7 @@ from loomtrain.config.run_settings import RunSettings, to_yaml
 from loomtrain.config.secrets import without_passwords
 from loomtrain.engine.rank import RankRun
 from loomtrain.interop.base_model import base_opener
+from loomtrain.resolve.sources import pretrained_of
 from loomtrain.resolve.tasks import validation_metrics
 from loomtrain.run.directory import RunDirectory
 from loomtrain.utils.files import digest
@@ -29,7 +30,7 @@ def checkpoint_manager(run: RankRun, directory: RunDirectory) -> CheckpointManag
     config = run.config
     keep = config.exp_manager.checkpoint_callback_params
     root = directory.checkpoint_folder
-    open_base = base_opener(elsewhere=config.model.pretrained)
+    open_base = base_opener(elsewhere=pretrained_of(config))
     return CheckpointManager(root, keep, run.mesh.checkpoint, validation_metrics(config), open_base)
 
 

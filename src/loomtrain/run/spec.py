@@ -11,6 +11,7 @@ from loomtrain.config import Config
 from loomtrain.engine.spec import RunSpec
 from loomtrain.interop.hf.generation import generation_config
 from loomtrain.resolve.architecture import generates_text
+from loomtrain.resolve.commits import with_all_commits
 from loomtrain.resolve.effects import unused_data_notices
 from loomtrain.resolve.tasks import task_spec_of
 from loomtrain.run.spec_lora import choose_lora
@@ -25,7 +26,7 @@ from loomtrain.tasks.reading.reader import Reader
 
 def make_run_spec(config: Config, with_weights: bool = True) -> RunSpec:
     """Read the config's data and open its weights. `preview` needs only the first."""
-    configured = ConfiguredModel.load(config)
+    configured = ConfiguredModel.load(with_all_commits(config))
     reader = configured.create_reader()
     data = prepare_data(reader)
     if not with_weights:
@@ -34,13 +35,13 @@ def make_run_spec(config: Config, with_weights: bool = True) -> RunSpec:
     rows = data.train or data.validation
     if rows and is_users_task(config):
         check_objective(create_objective(reader, configured.resolve(data.needs), data), rows)
-    weights = find_initial_weights(config, configured.architecture)
+    weights = find_initial_weights(configured.config, configured.architecture)
     return with_adapter(assemble_spec(configured, reader, data, weights), configured)
 
 
 def make_spec_to_save(config: Config) -> RunSpec:
     """Read the whole of the training data, for `loomtrain prepare` to write."""
-    configured = ConfiguredModel.load(config)
+    configured = ConfiguredModel.load(with_all_commits(config))
     reader = configured.create_reader()
     return assemble_spec(configured, reader, prepare_to_save(reader))
 

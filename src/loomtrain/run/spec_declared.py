@@ -121,7 +121,7 @@ def _adapts_local_weights(config: Config) -> bool:
     base = base_of(config)
     if base is None or config.exp_manager.resume_from_checkpoint:
         return False
-    return bool(config.model_alignment_strategy.peft) and Path(base).is_dir()
+    return bool(config.model_alignment_strategy.peft) and isinstance(base, Path)
 
 
 def _assumptions(spec: RunSpec, configured: ConfiguredModel, reader: Reader) -> list[Notice]:

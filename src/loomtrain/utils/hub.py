@@ -1,7 +1,6 @@
 """Files of a model, from a folder or from the Hugging Face Hub."""
 
 import json
-import os
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -31,8 +30,7 @@ def model_source(name: str, commits: Commits = NO_COMMITS) -> ModelSource:
 
 def repository_named(name: str) -> Repository | None:
     """Return the repository that a name stands for, or None if it is a path."""
-    # Unlike Path's method, this function does not raise on a name that is too long.
-    if Path(name).is_absolute() or os.path.exists(name):  # noqa: PTH110
+    if Path(name).is_absolute() or Path(name).exists():
         return None
     return Repository.parse(name)
 

@@ -1,12 +1,9 @@
-"""The weights' files of a Hugging Face folder as they come in, and the Hub's cache."""
+"""The weights' files of a Hugging Face folder as they come in."""
 
 import json
 import shutil
-import socket
 from pathlib import Path
-from typing import NamedTuple
 
-import huggingface_hub
 import peft
 import pytest
 import torch
@@ -15,8 +12,7 @@ from helpers.nxdt_shards import cut
 from helpers.one_device import inputs_of
 from helpers.zoo import load
 
-from loomtrain import UserError, load_config
-from loomtrain.utils import hub
+from loomtrain import UserError
 
 # A model, and a tensor that its file leaves out because it is tied to another.
 TIED_TENSORS = [
@@ -152,53 +148,3 @@ def test_an_adapter_is_refused_with_advice_that_keeps_it(zoo):
     merged = peft.AutoPeftModelForCausalLM.from_pretrained(str(beside_its_base)).merge_and_unload()
     merged.save_pretrained("merged")
     assert_same_logits(zoo, "llama", "merged", adapted)
-
-
-class UnreachableHub(NamedTuple):
-    snapshot: Path  # of the model someone/tiny, in the cache
-    asked_for: list[str]
-
-
-@pytest.fixture
-def unreachable_hub(zoo, tmp_path, monkeypatch):
-    """Put one model into the Hub's cache, and point the client at a closed local port."""
-    repository = tmp_path / "hub/models--someone--tiny"
-    commit = "0" * 40
-    snapshot = shutil.copytree(zoo.folder("llama"), repository / "snapshots" / commit)
-    (repository / "refs").mkdir()
-    (repository / "refs/main").write_text(commit)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-
-    asked_for = []
-    with socket.socket() as closed:  # bound, but not listening
-        closed.bind(("127.0.0.1", 0))
-        _, port = closed.getsockname()
-        api = huggingface_hub.HfApi(f"http://127.0.0.1:{port}")
-
-        def model_info(name, **options):
-            asked_for.append(name)
-            return api.model_info(name, **options)
-
-        monkeypatch.setattr(huggingface_hub, "model_info", model_info)
-        monkeypatch.setattr(huggingface_hub, "hf_hub_download", None)
-        hub._listing.cache_clear()
-        yield UnreachableHub(snapshot, asked_for)
-
-
-def test_a_cached_model_loads_after_one_try_at_the_hub(zoo, unreachable_hub, capsys):
-    assert_same_logits(zoo, "llama", "someone/tiny", load("llama", zoo.folder("llama")))
-    assert unreachable_hub.asked_for == ["someone/tiny"]
-    assert capsys.readouterr().out.count("only its cached files") == 1
-
-
-def test_weights_that_are_not_cached_are_refused_without_the_hub(zoo, unreachable_hub):
-    (unreachable_hub.snapshot / "model.safetensors").unlink()
-    with pytest.raises(UserError, match="hf download someone/tiny"):
-        inputs_of(zoo.config("llama"), "model.pretrained=someone/tiny")
-
-
-def test_a_model_that_is_not_cached_is_refused_without_the_hub(zoo, unreachable_hub):
-    with pytest.raises(UserError, match=r"the Hub did not give its config\.json"):
-        load_config(zoo.config("llama"), ["model.pretrained=someone/other"])

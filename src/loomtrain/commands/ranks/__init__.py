@@ -14,6 +14,7 @@ from loomtrain.commands.ranks.problems import problems_here
 from loomtrain.config import Config
 from loomtrain.devices.base import Device
 from loomtrain.launch.environment import detect_launcher
+from loomtrain.resolve.commits import with_all_commits
 
 __all__ = ["launcher_for", "problems_here", "set_up"]
 
@@ -32,6 +33,7 @@ def launcher_for(config: Config, device: Device | None = None) -> Callable[..., 
 
     Call this before importing the work, or else pass the device from `set_up`.
     """
+    config = with_all_commits(config)  # here, so that every rank and restart gets the same
     if config.launcher.name == "ray":  # each worker selects its own device
         from loomtrain.commands.ranks.ray import run_on_ray
 

@@ -34,6 +34,7 @@ from loomtrain.config.schema.strategy import MOST_RANKS, AutoKey, DistributedStr
 from loomtrain.specs.data_choices import DataChoices
 from loomtrain.specs.tasks import TASKS
 from loomtrain.utils.notice import Notice
+from loomtrain.utils.repositories import NO_COMMITS, Commits
 
 __all__ = [
     "CAPTURABLE_OPTIMIZERS",
@@ -112,6 +113,8 @@ class Config:
     limits_validation_rows: bool = field(default=True, compare=False, metadata={"internal": True})
     # The choices about the data that a resumed run began with. None if the run begins anew.
     kept: DataChoices | None = field(default=None, compare=False, metadata={"internal": True})
+    # The commits at which the Hub's repositories are read. `RunSettings` stores them.
+    commits: Commits = field(default=NO_COMMITS, compare=False, metadata={"internal": True})
 
     @property
     def tolerates_data_mistakes(self) -> bool:

@@ -38,7 +38,7 @@ def add_trained_template(
     folder: Path, form: PromptForm, always_add_bos: bool, variables: dict[str, Any]
 ) -> None:
     """Give a model that has just been exported the template of `form`, in place of its base's."""
-    tokenizer = load_tokenizer(str(folder))
+    tokenizer = load_tokenizer(folder)
     if tokenizer:
         _write_template(folder, tokenizer, form, always_add_bos, variables)
 

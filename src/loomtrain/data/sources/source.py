@@ -17,6 +17,7 @@ from loomtrain.data.sources.row import Row
 from loomtrain.errors import UserError, short_list
 from loomtrain.specs import named_data
 from loomtrain.utils.files import file_digest
+from loomtrain.utils.repositories import NO_COMMITS, Commits
 from loomtrain.utils.rng import derive_seed
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ class Source:
     number: int = 0  # among the sources of its split
     only: tuple[Path, ...] = ()  # the files, if this is one of another source's `parts`
     keeps_empty_rows: bool = False  # of a table. A prediction answers them; training skips them.
+    commits: Commits = NO_COMMITS  # the run's, for a Hub data set
 
     @property
     def name(self) -> str:
@@ -100,7 +102,7 @@ class Source:
     def dataset(self) -> "Dataset | None":
         """The data set, if the rows come through `datasets` and not from files that we read."""
         if self.location.startswith(named_data.HUB):
-            return named.load_from_hub(self.location)
+            return named.load_from_hub(self.location, self.commits)
         if self.saved_folder:
             return named.load_saved(self.saved_folder)
         return None

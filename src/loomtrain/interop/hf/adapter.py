@@ -5,7 +5,7 @@ from typing import Any
 
 from loomtrain import models
 from loomtrain.checkpoint.checkpoint import Checkpoint
-from loomtrain.interop.hf.adapter_base import find_base, name_for_peft
+from loomtrain.interop.hf.adapter_base import find_base, name_for_peft, revision_for_peft
 from loomtrain.interop.hf.load import Pretrained
 from loomtrain.interop.hf.names import ReadParameter, hf_tensor_layout
 from loomtrain.interop.hf.shared_folder import Write
@@ -41,6 +41,7 @@ def adapter_writes(
     base_name = name_for_peft(base, without_adapter, _saves_vocabulary(model, saved_whole))
     tensors = _tensors(model, read, targets, saved_whole)
     settings = _peft_config(model, lora, base_name, targets, saved_whole)
+    settings["revision"] = revision_for_peft(base) if base_name else None
     # Under the name config.json, it would make `transformers` look for a whole model here.
     config = model_config(without_adapter, dtype)
     return [

@@ -19,7 +19,8 @@ from loomtrain.specs.families.architecture import Architecture
 from loomtrain.specs.families.family import Head
 from loomtrain.specs.families.keys import exported
 from loomtrain.tasks.labelled.classes import is_unnamed
-from loomtrain.utils.hub import model_file, read_json
+from loomtrain.utils.hub import ModelSource, model_file, model_source, read_json
+from loomtrain.utils.repositories import Snapshot
 
 logger = logging.getLogger(__name__)
 
@@ -30,10 +31,11 @@ def find_base(checkpoint: Checkpoint, model: Model) -> Pretrained | None:
     `model` is the meta model without its adapter, here and below.
     """
     settings = checkpoint.meta.settings.values
-    source = settings["model.pretrained"]
-    if not source:
+    name = settings["model.pretrained"]
+    if not name:
         return None
     try:
+        source = model_source(name, checkpoint.meta.settings.commits)
         base = match_pretrained(source, model, keep_classifier=False)
     except UserError:  # it is gone, or is NxDT's
         return None
@@ -75,18 +77,23 @@ def name_for_peft(base: Pretrained | None, model: Model, saves_vocabulary: bool)
     return name
 
 
+def revision_for_peft(base: Pretrained | None) -> str | None:
+    """Return the commit at which PEFT is to load a base from the Hub."""
+    return base.source.commit if base and isinstance(base.source, Snapshot) else None
+
+
 def _advise_the_merged_model(reason: str) -> None:
     logger.info(f"The adapter names no base model, as {reason}. Use the merged model.")
 
 
-def _public_name(source: str) -> str | None:
+def _public_name(source: ModelSource) -> str | None:
     """Return a name on the Hub, or a path from the working directory.
 
     An adapter gets published, and the folders above the working directory are private. A folder's
     name alone would not do: PEFT would take it for a model on the Hub, or for another folder.
     """
-    if not Path(source).is_absolute():
-        return source
+    if isinstance(source, Snapshot):
+        return source.repository.name
     here = Path.cwd()
     common_folder = Path(os.path.commonpath([source, here]))
     # From so high up, the way down would spell out the user's name or the machine's layout.
@@ -96,7 +103,7 @@ def _public_name(source: str) -> str | None:
     return relative if relative.startswith("..") else f"./{relative}"
 
 
-def _difference(source: str, model: Model, saves_vocabulary: bool) -> str | None:
+def _difference(source: ModelSource, model: Model, saves_vocabulary: bool) -> str | None:
     """Say what the base's own config.json would get wrong in silence, if anything."""
     path = model_file(source, "config.json")
     if path is None:

@@ -16,6 +16,7 @@ from loomtrain.checkpoint.meta import CheckpointMeta
 from loomtrain.config.run_settings import RunSettings, without_arguments
 from loomtrain.config.secrets import expression_of
 from loomtrain.specs.tasks import ALIGNMENT_TASKS
+from loomtrain.utils.repositories import Repository
 
 _HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+")
 _URL_SCHEME = re.compile(r"\w+://")
@@ -57,8 +58,9 @@ def model_card(checkpoint: Checkpoint) -> bytes:
 
 def _front_matter(pipeline: str, base: str | None) -> str:
     fields = {"library_name": "transformers", "pipeline_tag": pipeline, "tags": ["loomtrain"]}
-    if base is not None and _HUB_NAME.fullmatch(base):
-        fields["base_model"] = base
+    name = Repository.parse(base or "").name
+    if _HUB_NAME.fullmatch(name):
+        fields["base_model"] = name
     return f"---\n{yaml.safe_dump(fields)}---"
 
 

@@ -6,7 +6,7 @@ from loomtrain.data import Tokenizer
 from loomtrain.resolve.stop_tokens import generation_stops
 from loomtrain.specs.families.architecture import Architecture
 from loomtrain.specs.families.keys import GENERATION_KEYS
-from loomtrain.utils.hub import model_file, read_json
+from loomtrain.utils.hub import ModelSource, model_file, read_json
 
 GENERATION_CONFIG = "generation_config.json"
 _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -15,7 +15,7 @@ _STALE_KEYS = ("transformers_version", "_from_model_config")  # they tell how th
 GenerationSettings = dict[str, Any]
 
 
-def read_generation_config(source: str) -> GenerationSettings | None:
+def read_generation_config(source: ModelSource) -> GenerationSettings | None:
     """Return a model's generation_config.json, if it has one."""
     path = model_file(source, GENERATION_CONFIG)
     return read_json(path) if path else None

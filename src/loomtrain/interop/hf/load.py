@@ -14,7 +14,7 @@ from loomtrain.parallel.sharding import TensorChunk
 from loomtrain.specs.families.architecture import Architecture
 from loomtrain.specs.target_scale import TargetScale
 from loomtrain.utils.files import digest, file_digest
-from loomtrain.utils.hub import weight_files
+from loomtrain.utils.hub import ModelSource, weight_files
 
 # Older files store these, though they are not weights.
 _BUFFERS = ("position_ids", "inv_freq", ".attn.bias", ".attention.bias", "masked_bias")
@@ -27,7 +27,7 @@ _LM_HEAD = "head.output.weight"
 class Pretrained:
     """A folder's weights, matched to a model. It holds no values, so each rank can be given it."""
 
-    source: str
+    source: ModelSource
     files: tuple[Path, ...]  # that hold the weights
     found: dict[str, StoredParameter]  # by our names; the other parameters start from the seed
     notice: str | None  # what is missing or left over, for the user
@@ -47,7 +47,10 @@ class Pretrained:
 
 
 def match_pretrained(
-    source: str, model: Model, keep_classifier: bool, target_scale: TargetScale | None = None
+    source: ModelSource,
+    model: Model,
+    keep_classifier: bool,
+    target_scale: TargetScale | None = None,
 ) -> Pretrained:
     """Pair a whole model's parameters with the tensors of `source`.
 
@@ -89,7 +92,7 @@ def match_pretrained(
     return Pretrained(source, tuple(files), found, notice, target_scale)
 
 
-def has_own_head(source: str, architecture: Architecture) -> bool:
+def has_own_head(source: ModelSource, architecture: Architecture) -> bool:
     """Whether the LM head is stored, and differs from the embedding.
 
     `transformers` then does not tie the two, whatever the config says.
@@ -128,7 +131,9 @@ def _claim(keys: list[str], unclaimed: dict[str, StoredTensor]) -> StoredTensor:
     return tensor
 
 
-def _rows_in(tensor: StoredTensor, wanted: HfTensor, model: Model, source: str) -> list[Rows]:
+def _rows_in(
+    tensor: StoredTensor, wanted: HfTensor, model: Model, source: ModelSource
+) -> list[Rows]:
     """Return the rows that a stored tensor gives us, or refuse it if it does not fit the model."""
     if tensor.dtype not in _FLOAT_TYPES:
         raise UserError(
@@ -155,7 +160,9 @@ def _has_fewer_rows(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
     return 0 < shape[0] < wanted[0]
 
 
-def _notice(source: str, missing: list[str], unused: list[str], new_tokens: int) -> str | None:
+def _notice(
+    source: ModelSource, missing: list[str], unused: list[str], new_tokens: int
+) -> str | None:
     clauses = []
     if missing:
         clauses.append(f"newly initialized: {short_list(missing, 4)}")

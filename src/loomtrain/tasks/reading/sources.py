@@ -18,6 +18,7 @@ from loomtrain.data.tokenizer import (
 from loomtrain.errors import UserError
 from loomtrain.resolve.sources import tokenizer_source_of, train_sources_of, validation_sources_of
 from loomtrain.tasks.reading.reader import is_tokenized
+from loomtrain.utils.hub import model_source
 
 
 def training_sources(config: Config) -> list[Source]:
@@ -46,7 +47,7 @@ def _sources(
     data = config.data
     dialect = Dialect(data.column_names, data.delimiter, data.quoting)
     return [
-        Source(location, split, limit, dialect, held_out, number)
+        Source(location, split, limit, dialect, held_out, number, commits=config.commits)
         for number, location in enumerate(locations)
     ]
 
@@ -90,7 +91,7 @@ def _plain_tokenizer(config: Config) -> Tokenizer | None:
     name = tokenizer_source_of(config)
     if not name:
         return _trained_tokenizer(config)
-    tokenizer = load_tokenizer(name)
+    tokenizer = load_tokenizer(model_source(name, config.commits))
     if tokenizer is None and settings.type:
         raise UserError(
             f"data.tokenizer.type={settings.type} holds no tokenizer. Name a model that has one."

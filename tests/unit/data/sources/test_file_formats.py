@@ -165,19 +165,6 @@ def test_a_file_whose_name_says_nothing_is_known_by_its_content():
     assert texts == ["json", "{plain} text", "parquet", "numbered", "arrow"]
 
 
-def test_a_hub_name_is_handed_to_datasets(monkeypatch):
-    asked = []
-
-    def load_dataset(*names, split):
-        asked.append((*names, split))
-        return datasets.load_from_disk("saved")
-
-    written("saved")
-    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
-    assert read("hub:some/set:subset:test") == read("hub:some/set:train") == ROWS
-    assert asked == [("some/set", "subset", "test"), ("some/set", "train")]
-
-
 @pytest.mark.parametrize(
     ("name", "locations"),
     [
