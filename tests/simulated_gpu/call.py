@@ -44,7 +44,7 @@ class Call:
         return self._kernel.call_boxed(self._dispatch_keys, **self.arguments)
 
     def _restore_tensors(self):
-        """Undo what the way to Python does to the 2 of `x * 2`, which the kernel got as a tensor."""
+        """Make a tensor again of the 2 in `x * 2`, which reaches Python as a number."""
         for parameter in self._parameters:
             number = self.arguments.get(parameter.name)
             if type(number) not in _WIDEST or str(parameter.type) != "Tensor":
