@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from pytorch_lightning.loggers import Logger
 from loomtrain.checkpoint.checkpoint import Checkpoint
 from loomtrain.checkpoint.claim import claimed
 from loomtrain.checkpoint.meta import TrainState
-from loomtrain.config.run_settings import secrets_of
+from loomtrain.config.run_settings import RunSettings, secrets_of
 from loomtrain.config.secrets import redacted
 from loomtrain.engine.evaluation import ValidationDetails
 from loomtrain.engine.rank import RankRun
@@ -23,7 +23,7 @@ from loomtrain.lightning import users_callbacks
 from loomtrain.lightning.loggers import create_loggers, logging_to
 from loomtrain.lightning.loop import LoopOutcome, TrainingLoop
 from loomtrain.run import restore
-from loomtrain.run.announce import describe_training
+from loomtrain.run.announce import describe_training, without_those_of_initial_weights
 from loomtrain.run.best import STATE_KEY, BestStep
 from loomtrain.run.closing import describe_ending, describe_nothing_to_do
 from loomtrain.run.compare import Identity
@@ -31,17 +31,19 @@ from loomtrain.run.directory import RunDirectory
 from loomtrain.run.divergence import DIVERGENCE_ADVICE, sign_of_divergence
 from loomtrain.run.exporter import Exporter
 from loomtrain.run.finished import standing_result
+from loomtrain.run.fit import check_fit, with_enough_validations
 from loomtrain.run.lookup import unfinished_run_nearby
 from loomtrain.run.report import write_run_report
 from loomtrain.run.saver import Saver
 from loomtrain.run.saving import Lineage, checkpoint_manager
 from loomtrain.run.score_tables import score_tables
 from loomtrain.run.sole_writer import sole_writer
-from loomtrain.run.start import Fresh, Resume, Start
+from loomtrain.run.start import Fork, Fresh, Resume, Start
 from loomtrain.run.summarize import gather_usage, make_summary
 from loomtrain.run.summary import Summary
 from loomtrain.run.tagged_json import from_tagged
 from loomtrain.utils import console
+from loomtrain.utils.notice import Notice
 
 
 def train_on_rank(run: RankRun, control: RankControl, callbacks: bytes | None) -> dict[str, Any]:
@@ -50,6 +52,8 @@ def train_on_rank(run: RankRun, control: RankControl, callbacks: bytes | None) -
     If a script has sent its pickled `callbacks`, what they have recorded is added for it.
     """
     from_script = pickle.loads(callbacks) if callbacks else []
+    config = with_enough_validations(run.config, run.sampler)
+    run = replace(run, spec=replace(run.spec, config=config))
     result = TrainingJob(run, control, from_script).carry_out().to_json()
     if from_script:
         result["callbacks"] = list(map(users_callbacks.plain_attributes, from_script))
@@ -145,7 +149,7 @@ class TrainingJob:
 
     def _announce(self, start: Start) -> None:
         run = self.run
-        for notice in (*run.config.notices, *run.spec.notices):
+        for notice in (*run.config.notices, *self._notices_of_spec(start), *self._check_fit(start)):
             console.say(str(notice))
         if isinstance(start, Fresh) and run.mesh.rank == 0:
             hint = unfinished_run_nearby(run.config)
@@ -153,6 +157,20 @@ class TrainingJob:
                 console.say(str(hint))
         place = "Run directory:" if start.sampler.start_step else "New run in"
         console.say("\n".join([*describe_training(run), f"{place} {self.directory.path}"]))
+
+    def _notices_of_spec(self, start: Start) -> list[Notice]:
+        if isinstance(start, Resume | Fork):
+            return without_those_of_initial_weights(self.run.spec.notices)
+        return list(self.run.spec.notices)
+
+    def _check_fit(self, start: Start) -> list[Notice]:
+        begun: RunSettings | None
+        if isinstance(start, Resume | Fork):
+            begun = start.saved.meta.settings
+        else:
+            begun = self.group.on_first_rank(self.directory.earlier_settings)
+        width = self.run.spec.architecture.hidden_size
+        return check_fit(self.run.config, start.sampler, width, begun)
 
     def _restore_best(self, best: BestStep, train_state: TrainState) -> None:
         stored = from_tagged(train_state.callbacks.get(STATE_KEY))

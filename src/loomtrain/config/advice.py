@@ -40,6 +40,10 @@ _NAMES_IN_OTHER_TRAINERS = {
     "model_alignment_strategy.orpo.beta": "orpo.kl_beta",
     "model_alignment_strategy.peft.lora_rank": "lora_r peft.r lora.r",
 }
+# Each of these is a slip away from one of ours, and something else entirely.
+_METHODS_OF_OTHER_TRAINERS = frozenset(
+    ["grpo", "gspo", "dapo", "ppo", "rloo", "kto", "ipo", "cpo", "simpo", "xpo"]
+)
 _TYPE_NAMES = {
     int: "a whole number",
     float: "a number",
@@ -66,6 +70,10 @@ def fix_for_key(key: str, value: Any) -> str:
         opening = ": {".join(key.split("."))
         closing = "}" * key.count(".")
         return f"In a file, nest it: {opening}: {shown(value)}{closing}"
+
+    _, _, name = key.rpartition(".")
+    if name.lower() in _METHODS_OF_OTHER_TRAINERS:
+        return f"loomtrain has no {name.upper()}. Its methods are {', '.join(ALIGNMENT_TASKS)}."
 
     # The key within a mapping says more than the section's name does.
     meant = _best_fits(_first_key_within(key, value), SETTINGS)

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,12 +54,14 @@ _CLEARED_BY_GROUP = {
 }
 # What a user means who gives a path or a Hub name as the group's choice.
 _SOURCE_KEY_BY_GROUP = {"model": "model.pretrained", "data": "data.train_dir"}
+_KEY_IN_A_LIST = re.compile(r"(?P<list>.+?)\.(?P<place>[0-9]{1,9})(?P<within>(\..+)?)")
 _RESERVED_NAMES = {"", *_CLEARED_BY_GROUP, *to_plain(Config())}  # no group of the user's has these
 
 
 @dataclass(frozen=True)
 class Composed:
     values: Values  # of the keys that are written, with every `${...}` resolved
+    in_own_file: set[str]  # the settings that the user's file has itself; a recipe has none
     problems: dict[str, str]  # of overrides, by their keys
     referenced: set[str]  # the keys that some `${...}` refers to
     from_environment: dict[str, str]  # see `Origin`
@@ -112,7 +115,10 @@ def compose(
     # Hydra applies the choices among the user's own groups. All other overrides are applied here.
     own_choices = [override for override in overrides if _is_own_group(override, own_folder)]
     others = [override for override in overrides if not _is_own_group(override, own_folder)]
-    replaced_groups = {override.key for override in others if _is_built_in_choice(override)}
+    replaced_groups = {override.key for override in others if _replaces_a_group(override)}
+    in_own_file = set()
+    if own_folder != CONF:
+        in_own_file = {key for key in SETTINGS if nested.has(file.values, key)}
     values = _with_its_groups(file, folders, own_choices, replaced_groups)
 
     values.setdefault("name", literal(path.stem))
@@ -126,6 +132,7 @@ def compose(
         raise yaml_file.unreadable(path, _explained(error)) from error
     return Composed(
         values=resolved,
+        in_own_file=in_own_file,
         problems=problems,
         referenced=referenced_keys(values),
         from_environment=texts_from_environment(values, resolved),
@@ -145,6 +152,12 @@ def _names_built_in_group(override: Override) -> bool:
 
 def _is_built_in_choice(override: Override) -> bool:
     return _names_built_in_group(override) and not override.is_mapping
+
+
+def _replaces_a_group(override: Override) -> bool:
+    # `parallel=auto` chooses a layout for the devices that the file's own choice names.
+    is_auto_layout = (override.key, override.text) == ("parallel", "auto")
+    return _is_built_in_choice(override) and not is_auto_layout
 
 
 def _read_settings(path: Path) -> YamlFile:
@@ -236,7 +249,26 @@ def _apply_override(values: Values, override: Override, folders: Sequence[Path])
         raise UserError(override.problem)
     else:
         # Later steps change the values in place, and a request may be read more than once.
-        nested.put(values, override.key, copy.deepcopy(override.value))
+        _put(values, override.key, copy.deepcopy(override.value))
+
+
+def _put(values: Values, key: str, value: Any) -> None:
+    """Set a key, which may lead into an entry of a list, as `data.train_dir.0.weight` does."""
+    match = _KEY_IN_A_LIST.fullmatch(key)
+    entries = nested.get(values, match["list"]) if match else None
+    if match is None or not isinstance(entries, list):
+        nested.put(values, key, value)
+        return
+
+    place = int(match["place"])
+    if place >= len(entries):
+        raise UserError(
+            f"{key} names no entry, since {match['list']} has {len(entries)}. They count from 0."
+        )
+    holder = {"entry": copy.deepcopy(entries[place])}  # a YAML alias may share it with others
+    _put(holder, "entry" + match["within"], value)
+    changed = [*entries[:place], holder["entry"], *entries[place + 1 :]]
+    nested.put(values, match["list"], changed)
 
 
 def _remove(values: Values, key: str) -> None:

@@ -1,6 +1,8 @@
 """Which rows a validation scores, and after which steps there is one."""
 
-from collections.abc import Mapping
+import heapq
+from collections.abc import Iterator, Mapping
+from itertools import count, groupby, takewhile
 from typing import NamedTuple
 
 from loomtrain.config.schema import Trainer
@@ -60,3 +62,28 @@ def is_validation_due(trainer: Trainer, sampler: Sampler, steps_done: int) -> bo
     if steps_into_epoch == 0:  # the epoch has just ended
         steps_into_epoch = sampler.steps_per_epoch
     return steps_into_epoch % max(1, int(interval * sampler.steps_per_epoch)) == 0
+
+
+def validation_steps(trainer: Trainer, sampler: Sampler) -> Iterator[int]:
+    """Yield the steps from the sampler's start that are validated, without trying each step."""
+    total = sampler.total_steps(trainer.max_steps, trainer.max_epochs)
+    candidates: list[Iterator[int]] = [iter([0, total])]
+    if isinstance(trainer.val_check_interval, int):
+        candidates.append(count(0, trainer.val_check_interval))
+    elif trainer.val_check_interval is not None:
+        candidates.append(_within_epochs(sampler, trainer.val_check_interval))
+    every_epochs = trainer.check_val_every_n_epoch
+    if every_epochs is not None:
+        candidates.append(map(sampler.epoch_end, count(every_epochs - 1, every_epochs)))
+
+    in_run = takewhile(lambda step: step <= total, heapq.merge(*candidates))
+    for step, _ in groupby(in_run):
+        if step >= sampler.start_step and is_validation_due(trainer, sampler, step):
+            yield step
+
+
+def _within_epochs(sampler: Sampler, share: float) -> Iterator[int]:
+    interval = max(1, int(share * sampler.steps_per_epoch))
+    for epoch in count():
+        end = sampler.epoch_end(epoch)
+        yield from range(end - sampler.steps_per_epoch + interval, end + 1, interval)

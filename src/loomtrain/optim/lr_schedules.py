@@ -40,14 +40,15 @@ def learning_rate(optim: Optim, done: int, total: int, width: int) -> float:
     `width` is the model's hidden size, by which Noam's schedule scales.
     """
     settings = optim.sched
-    warmup = settings.warmup_steps
-    if settings.warmup_ratio is not None:
-        warmup = int(settings.warmup_ratio * total)
-    floor = settings.min_lr
-    if floor is None:
-        floor = 1e-5 if settings.name == "SquareAnnealing" else 0.0
-    schedule = _Schedule(settings, optim.lr, floor, warmup, total, width)
+    schedule = _Schedule(
+        settings, optim.lr, settings.floor, settings.warmup_in(total), total, width
+    )
     return _RATES[settings.name](schedule, done)
+
+
+def decays(settings: Sched) -> bool:
+    """Return whether the rate falls after the warm-up."""
+    return _RATES[settings.name] is not _constant
 
 
 def _constant(schedule: _Schedule, done: int) -> float:
@@ -97,9 +98,7 @@ def _noam(schedule: _Schedule, done: int) -> float:
 
 
 def _warmup_stable_decay(schedule: _Schedule, done: int) -> float:
-    decay_steps = schedule.settings.decay_steps
-    if decay_steps is None:
-        decay_steps = schedule.total // 10
+    decay_steps = schedule.settings.decay_in(schedule.total)
     rate = schedule.peak
     steps_after = max(0, schedule.total - 1 - done)
     if steps_after < decay_steps:

@@ -15,8 +15,9 @@ from loomtrain.config.values import value_of
 from loomtrain.errors import UserError
 from loomtrain.resolve.effects import accounting_for
 from loomtrain.resolve.model import architecture_of
-from loomtrain.resolve.tasks import task_spec_of
+from loomtrain.resolve.tasks import task_spec_of, validation_metrics
 from loomtrain.specs.families.family import Head
+from loomtrain.utils.notice import Notice
 
 _SCHEDULE = "model.optim.sched"
 _CHECKPOINTING = "exp_manager.checkpoint_callback_params"
@@ -70,7 +71,35 @@ def with_defaults(config: Config) -> Config:
     if f"{_CHECKPOINTING}.save_top_k" in given:  # the user has said how many to keep
         defaults[f"{_CHECKPOINTING}.save_last_k"] = 1
 
-    return choose(config, {key: value for key, value in defaults.items() if key not in given})
+    config = choose(config, {key: value for key, value in defaults.items() if key not in given})
+    return _without_stale_mode(_with_floor_below_peak(config))
+
+
+def _with_floor_below_peak(config: Config) -> Config:
+    """Let SquareAnnealing decay to 0 if its usual floor would hold the rate up."""
+    optim = config.model.optim
+    has_usual_floor = optim.sched.name == "SquareAnnealing" and optim.sched.min_lr is None
+    if has_usual_floor and optim.lr <= optim.sched.floor:
+        return choose(config, {f"{_SCHEDULE}.min_lr": 0.0})
+    return config
+
+
+def _without_stale_mode(config: Config) -> Config:
+    """Drop the `mode: max` that NxDT's files have for `monitor: step`, if a loss is monitored."""
+    key = f"{_CHECKPOINTING}.mode"
+    if not config.origin.is_for_nxdt or config.origin.is_users_own(key):
+        return config
+    keep = config.exp_manager.checkpoint_callback_params
+    with suppress(UserError, OSError):
+        metric = validation_metrics(config).get(keep.monitor)
+        if metric and keep.mode not in (None, metric.mode):
+            text = (
+                f"{key}={keep.mode} would keep the worst {keep.monitor}, "
+                f"so mode={metric.mode} is used."
+            )
+            config = choose(config, {key: None})
+            return replace(config, notices=(*config.notices, Notice("stale-mode", text)))
+    return config
 
 
 def choose(config: Config, values: dict[str, Any]) -> Config:

@@ -1,6 +1,7 @@
 """From a request to a checked config."""
 
 import re
+import textwrap
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
@@ -20,6 +21,7 @@ from loomtrain.utils.notice import Notice
 DEFAULT = "quickstart"
 QUICKSTART = CONF / f"{DEFAULT}.yaml"
 _LONGEST_PATH_SHOWN = 200
+_LINE_LENGTH = 100
 
 Check = Callable[[Config], Iterable[str]]
 Adjust = Callable[[Config], Config]
@@ -100,11 +102,32 @@ def _with_notices(config: Config, reading: Reading) -> Config:
     ignored += translation.ignored
     ignored += ignored_keys(config)
 
+    # NxDT's own files have dozens of these, which would bury the few keys that matter.
+    machinery = []
+    if config.origin.is_for_nxdt:
+        machinery = [key for key in ignored if key in translation.machinery]
+    notable = [key for key in ignored if key not in machinery]
+
     notices = [*translation.notices, *config.notices]
-    if ignored:
-        text = f"These keys have no effect here: {', '.join(ignored)}."
+    if machinery:
+        notices.append(Notice("only-for-nxdt", _by_section(machinery)))
+    if notable:
+        text = f"These keys have no effect here: {', '.join(notable)}."
         notices.append(Notice("no-effect", text))
     return replace(accounting_for(config, ignored), notices=tuple(notices))
+
+
+def _by_section(keys: list[str]) -> str:
+    sections: dict[str, list[str]] = {}
+    for key in keys:
+        section, dot, _ = key.partition(".")
+        sections.setdefault(section if dot else "", []).append(key)
+    lines = ["Only NxDT needs these keys, so they are ignored:"]
+    for members in sections.values():
+        lines += textwrap.wrap(
+            ", ".join(members), _LINE_LENGTH, initial_indent="  ", subsequent_indent="    "
+        )
+    return "\n".join(lines)
 
 
 def _is_on_neuron(config: Config) -> bool:

@@ -56,6 +56,8 @@ def read(request: ConfigRequest, built_in: Sequence[Path] = (CONF,)) -> Reading:
         request,
         # A key that another was computed from must keep the value that it had then.
         given=frozenset(written | composed.referenced),
+        inherited=frozenset(written - composed.in_own_file - overridden),
+        is_for_nxdt=translation.model_source is not None,
         from_environment=composed.from_environment,
     )
     config = replace(parse(values, bad_values), origin=origin)

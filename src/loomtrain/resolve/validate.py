@@ -62,18 +62,12 @@ def problems_of(config: Config, ranks: int | None) -> Iterator[str]:
 
 
 def _schedule_problems(config: Config) -> Iterator[str]:
-    optim = config.model.optim
-    sched = optim.sched
+    sched = config.model.optim.sched
     if sched.warmup_steps and sched.warmup_ratio is not None:
         yield (
             f"model.optim.sched.warmup_ratio={sched.warmup_ratio} conflicts with "
             f"warmup_steps={sched.warmup_steps}. "
             "Set model.optim.sched.warmup_steps=0 or model.optim.sched.warmup_ratio=null."
-        )
-    decays_to_min_lr = sched.name in ("CosineAnnealing", "WarmupStableDecay")
-    if decays_to_min_lr and sched.min_lr is not None and sched.min_lr > optim.lr:
-        yield (
-            f"model.optim.sched.min_lr={sched.min_lr} is above model.optim.lr={optim.lr}. Lower it."
         )
 
 
@@ -199,12 +193,13 @@ def _monitor_problems(config: Config) -> Iterator[str]:
             f"{_MONITOR}={monitor} is not a metric of this task. Use one of: {', '.join(known)}."
         )
 
-    needing = _setting_that_needs_validation(config)
+    needing = setting_that_needs_validation(config)
     if needing is not None and not has_validation(config):
         yield f"{needing} needs validation. Set {' and '.join(_ways_to_validate(config))}."
 
 
-def _setting_that_needs_validation(config: Config) -> str | None:
+def setting_that_needs_validation(config: Config) -> str | None:
+    """Return a setting that compares validations, with its value, if the config has one."""
     monitor = config.exp_manager.checkpoint_callback_params.monitor
     if monitor in validation_metrics(config):
         return f"{_MONITOR}={monitor}"

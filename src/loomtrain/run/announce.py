@@ -1,9 +1,12 @@
 """The lines at start-up that say what will be trained, and how."""
 
+from collections.abc import Iterable
+
 from loomtrain import models
 from loomtrain.config.values import shown
 from loomtrain.engine.rank import RankRun
 from loomtrain.resolve.tasks import task_spec_of
+from loomtrain.utils.notice import Notice
 
 _SCHEDULE_SHAPES = {
     "constant": "constant",
@@ -16,10 +19,16 @@ _SCHEDULE_SHAPES = {
     "NoamAnnealing": "Noam's decay",
     "WarmupStableDecay": "constant, with a final decay",
 }
+_OF_INITIAL_WEIGHTS = ("unmatched-weights", "head-replaced")
 
 
 def describe_training(run: RankRun) -> list[str]:
     return [_model(run), _weights(run), _data(run), _optimizer(run)]
+
+
+def without_those_of_initial_weights(notices: Iterable[Notice]) -> list[Notice]:
+    """Leave out what would be false of the weights in a checkpoint, such as that a head is new."""
+    return [notice for notice in notices if notice.code not in _OF_INITIAL_WEIGHTS]
 
 
 def _model(run: RankRun) -> str:
@@ -60,6 +69,8 @@ def _data(run: RankRun) -> str:
     )
     if not run.validation_batches:
         text += " There is no validation."
+    elif "trainer.val_check_interval" in run.config.origin.chosen:
+        text += f" It validates every {run.config.trainer.val_check_interval} steps."
     return text
 
 

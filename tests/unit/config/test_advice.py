@@ -148,3 +148,8 @@ def test_fine_tuning_an_encoder_is_not_sent_round_in_a_circle():
     said = refusal("~model.model_config", "model.model_config={model_type:bert}", "dpo={}")
     assert "needs a model that generates text" in said
     assert "task=" not in said
+
+
+@pytest.mark.parametrize("override", ["model_alignment_strategy.grpo={}", "ppo.beta=0.1"])
+def test_a_method_that_we_lack_is_not_taken_for_a_slip(override):
+    assert re.search(r"loomtrain has no (GRPO|PPO)\. Its methods are .*dpo", refusal(override))

@@ -9,7 +9,9 @@ from helpers.small_config import keys_without_effect, load
 from omegaconf import OmegaConf
 
 from loomtrain import UserError, load_config
+from loomtrain.config.overrides import parse_request
 from loomtrain.resolve.model import architecture_of
+from loomtrain.resolve.read import read
 
 
 @pytest.fixture
@@ -107,3 +109,30 @@ def test_hydras_own_section_has_no_effect():
 def test_a_folder_is_not_taken_for_a_config():
     with pytest.raises(UserError, match=r"is a folder\. Name a YAML file"):
         load_config(".")
+
+
+@pytest.mark.parametrize(("recipe", "accelerator"), [("quickstart", "cpu"), ("bert_yelp", "auto")])
+def test_an_automatic_layout_keeps_the_devices_of_the_recipe(recipe, accelerator):
+    trainer = read(parse_request(recipe, ["parallel=auto"])).config.trainer
+    assert (trainer.devices, trainer.accelerator) == (2, accelerator)
+
+
+def test_a_recipe_reads_all_of_the_users_own_files():
+    own = read(parse_request("bert_yelp", ["data.train_dir=mine.csv"])).config
+    assert own.data.dev_choose_samples is None
+
+
+MIXTURE = "data: {train_dir: [{path: a.txt, weight: 1}, {path: b.txt, weight: 3}]}"
+
+
+def test_an_override_changes_one_entry_of_a_list():
+    sources = load(MIXTURE, "data.train_dir.0.weight=0.5").data.train_dir
+    assert [(Path(source.path).name, source.weight) for source in sources] == [
+        ("a.txt", 0.5),
+        ("b.txt", 3),
+    ]
+
+
+def test_an_entry_that_a_list_lacks_is_refused():
+    with pytest.raises(UserError, match=r"data\.train_dir has 2\. They count from 0"):
+        load(MIXTURE, "data.train_dir.2.weight=0.5")

@@ -123,3 +123,11 @@ def test_a_feature_that_we_lack_is_refused_with_a_fix_that_works(written):
     problem, _, fix = refusal("", written).rpartition("Use ")
     assert f"{written} asks for" in problem
     load("", written, fix)
+
+
+def test_the_keys_of_nxdts_machinery_do_not_bury_those_that_matter():
+    machinery = "exp_manager: {save_xser: true}\ncompiler_flags: -O1\ntrainer: {accelerator: cpu}"
+    config = load(f"model_source: hf\n{machinery}", "model.weight_init_only=true")
+    assert keys_without_effect(config) == ["model.weight_init_only"]
+    [notice] = [notice for notice in config.notices if notice.code == "only-for-nxdt"]
+    assert notice.text.splitlines()[1:] == ["  compiler_flags", "  exp_manager.save_xser"]

@@ -2,7 +2,11 @@ import pytest
 
 from loomtrain.config.schema import Trainer
 from loomtrain.data.sampler import Sampler
-from loomtrain.engine.validation_schedule import is_validation_due, validation_batches
+from loomtrain.engine.validation_schedule import (
+    is_validation_due,
+    validation_batches,
+    validation_steps,
+)
 
 SAMPLER = Sampler(size=19, batch_size=4, seed=None)  # five steps an epoch, the last of them short
 
@@ -23,6 +27,7 @@ SAMPLER = Sampler(size=19, batch_size=4, seed=None)  # five steps an epoch, the 
 def test_the_steps_that_are_validated(settings, steps):
     trainer = Trainer(max_steps=12, **settings)
     assert [step for step in range(13) if is_validation_due(trainer, SAMPLER, step)] == steps
+    assert list(validation_steps(trainer, SAMPLER)) == steps
 
 
 @pytest.mark.parametrize(

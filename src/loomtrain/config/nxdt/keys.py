@@ -219,7 +219,7 @@ def _translate_logger(translation: Translation, name: str, class_name: str) -> N
 def drop_keys_without_effect(translation: Translation) -> None:
     for section, names in _WITHOUT_EFFECT.items():
         for name in names:
-            translation.drop(f"{section}.{name}")
+            translation.drop(f"{section}.{name}", is_machinery=True)
     translation.drop("hydra")
     if translation.get("model.fusions") == {}:  # the other rules have taken all of its keys
         translation.take("model.fusions")

@@ -39,6 +39,7 @@ def collect_keys(translation: Translation) -> None:
             continue
         _, _, name = key.rpartition(".")
         translation.put("neuron", {name: value})
+        translation.machinery.add(key)
         if name in NEURON_VARIABLES or name == "compiler_flags":
             translation.only_on_neuron.append(key)
         else:

@@ -18,6 +18,8 @@ class Translation:
     problems: dict[str, str] = field(default_factory=dict)  # by key
     notices: list[Notice] = field(default_factory=list)
     ignored: list[str] = field(default_factory=list)  # the keys that were dropped
+    # Those of them that only tune NxDT's own machinery, and ask for nothing of the training.
+    machinery: set[str] = field(default_factory=set)
     only_on_neuron: list[str] = field(default_factory=list)  # the keys that other devices ignore
     implied: set[str] = field(default_factory=set)  # the keys that a rule set, and not the user
     moved: dict[str, str] = field(default_factory=dict)  # from the written key to ours
@@ -37,11 +39,14 @@ class Translation:
             self.put(new_key, self.take(key))
             self.moved[key] = new_key
 
-    def drop(self, key: str) -> None:
+    def drop(self, key: str, is_machinery: bool = False) -> None:
         """Remove a key that has no effect here, if it is written."""
-        if nested.has(self.values, key):
-            self.take(key)
-            self.ignored.append(key)
+        if not nested.has(self.values, key):
+            return
+        self.take(key)
+        self.ignored.append(key)
+        if is_machinery:
+            self.machinery.add(key)
 
     def imply(self, key: str, value: Any) -> None:
         """Set a key to what NxDT assumes, unless it has a value."""

@@ -86,7 +86,7 @@ class Sched:
     )
     min_lr: float | None = setting(
         None,
-        "Where the decay ends. Null: 0, or 1e-5 for `SquareAnnealing`.",
+        "Where the decay ends. Null: 0, or 1e-5 for `SquareAnnealing` with a higher `lr`.",
         _with_schedule(
             "CosineAnnealing",
             "WarmupAnnealing",
@@ -96,6 +96,17 @@ class Sched:
         ),
         least=0,
     )
+
+    @property
+    def floor(self) -> float:
+        """The rate at which the decay ends."""
+        if self.min_lr is not None:
+            return self.min_lr
+        return 1e-5 if self.name == "SquareAnnealing" else 0.0
+
+    def decay_in(self, total_steps: int) -> int:
+        """Return the steps of WarmupStableDecay's decay in a run of that length."""
+        return total_steps // 10 if self.decay_steps is None else self.decay_steps
 
     def warmup_in(self, total_steps: int) -> int:
         """Return the steps of warm-up in a run of that length."""

@@ -66,9 +66,11 @@ class Trainer:
     )
     val_check_interval: int | float | None = setting(
         None,
-        "Steps between validations, counted across epochs. A float is a fraction of an epoch.",
+        "Steps between validations, counted across epochs. A float is a fraction of an epoch. "
+        "Null: as often as a patience, a monitor or the best step needs.",
         When.VALIDATING,
         above=0,
+        kept=True,
     )
     check_val_every_n_epoch: int | None = setting(
         None,
@@ -76,7 +78,7 @@ class Trainer:
         When.VALIDATING,
         least=1,
         kept=True,
-        chosen="`null`, or `1` for early stopping without `val_check_interval`",
+        chosen="`null`, or `1` to find the best step without `val_check_interval`",
     )
     limit_val_batches: int | float = setting(
         1.0,
@@ -187,7 +189,7 @@ class Checkpointing:
     )
     mode: Literal["min", "max"] | None = setting(
         None,
-        "Which direction is better. Null: the metric's own.",
+        "Which direction is better. Null: the metric's own, and the other is refused.",
         Either(When.RANKING, When.VALIDATING),
     )
 
