@@ -32,7 +32,7 @@ class _Job(ctypes.Structure):
         ("d_query", ctypes.c_void_p),
         ("d_key", ctypes.c_void_p),
         ("d_value", ctypes.c_void_p),
-        ("log_sums", ctypes.c_void_p),
+        ("softmaxes", ctypes.c_void_p),
         ("edges", ctypes.c_void_p),
         ("sequences", ctypes.c_long),
         ("heads", ctypes.c_long),
@@ -86,8 +86,8 @@ class _Attention(torch.autograd.Function):
         ahead: int,
         rate: float,
     ) -> Tensor:
-        out, log_sums = _forward_operator(query, key, value, edges, seed, behind, ahead, rate)
-        ctx.save_for_backward(out, log_sums, query, key, value, edges, seed)
+        out, softmaxes = _forward_operator(query, key, value, edges, seed, behind, ahead, rate)
+        ctx.save_for_backward(out, softmaxes, query, key, value, edges, seed)
         ctx.kv_heads = key.shape[1]
         ctx.behind = behind
         ctx.ahead = ahead
@@ -116,24 +116,24 @@ def _forward(
     ahead: int,
     rate: float,
 ) -> tuple[Tensor, Tensor]:
-    """Return the output, and the log of each softmax's denominator as (tokens, heads)."""
-    out, log_sums = _empty_results(query)
+    """Return the output, and the kernel's `Softmax` of each query as (tokens, heads, 2)."""
+    out, softmaxes = _empty_results(query)
     tensors = {
         "query": query,
         "key": key,
         "value": value,
         "edges": edges,
         "out": out,
-        "log_sums": log_sums,
+        "softmaxes": softmaxes,
     }
     _run("attend", tensors, seed, behind, ahead, rate)
-    return out, log_sums
+    return out, softmaxes
 
 
 def _backward(
     d_out: Tensor, saved: list[Tensor], behind: int, ahead: int, rate: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    out, log_sums, query, key, value, edges, seed = saved
+    out, softmaxes, query, key, value, edges, seed = saved
     d_query, d_key, d_value = _empty_gradients(d_out)
     tensors = {
         "query": query,
@@ -141,7 +141,7 @@ def _backward(
         "value": value,
         "edges": edges,
         "out": out,
-        "log_sums": log_sums,
+        "softmaxes": softmaxes,
         "d_out": d_out,
         "d_query": d_query,
         "d_key": d_key,
@@ -195,8 +195,8 @@ def _run(
 
 def _empty_results(query: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     out = query.new_empty(query.shape)
-    log_sums = query.new_empty(query.shape[:2], dtype=torch.float32)
-    return out, log_sums
+    softmaxes = query.new_empty((*query.shape[:2], 2), dtype=torch.float32)
+    return out, softmaxes
 
 
 def _empty_gradients(d_out: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:

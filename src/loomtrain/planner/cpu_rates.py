@@ -50,7 +50,9 @@ class _Workload:
 def measured(hardware: Hardware, spec: RunSpec, dtype: torch.dtype) -> Hardware:
     """Return the hardware with the rates that one rank reaches here, while all are at work."""
     ranks = hardware.ranks_per_node
-    device = Cpu(spec.config).setup(local_rank=0, local_ranks=ranks)
+    cpu = Cpu(spec.config)
+    cpu.build_kernels()
+    device = cpu.setup(local_rank=0, local_ranks=ranks)
     threads = torch.get_num_threads()
     ranks_at_once = max(1, min(ranks, usable_cores() // threads))
     workload = _workload_of(spec, ranks, threads)

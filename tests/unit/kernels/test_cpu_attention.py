@@ -9,9 +9,11 @@ import torch
 from helpers.attention import (
     assert_dropout_is_unbiased,
     assert_equals_formula,
+    attention_by_formula,
     kept_keys,
     native_attention,
     output_and_gradients,
+    torch_attention,
     with_fixed_masks,
 )
 from helpers.native import instructions, needs_native, using_threads  # noqa: F401
@@ -76,6 +78,30 @@ def test_the_number_of_threads_changes_no_bit(dtype, seed):
         with using_threads(threads):
             results.append(output_and_gradients(attend(*case.inputs, case.rate), case.inputs))
     torch.testing.assert_close(*results, atol=0, rtol=0)
+
+
+def errors_with_large_scores(prepare, score, dtype):
+    """Return the largest error of the output and of each gradient, against float64."""
+    torch.manual_seed(0)
+    query, key, value = torch.randn(3, 150, 2, 16)
+    inputs = [tensor.to(dtype).requires_grad_() for tensor in (query * score, key, value)]
+    exact = output_and_gradients(attention_by_formula(*inputs, [150], causal=False), inputs)
+    found = output_and_gradients(prepare([150], causal=False)(*inputs, 0.0), inputs)
+    return torch.stack([(one - other).abs().max() for one, other in zip(found, exact, strict=True)])
+
+
+@pytest.mark.parametrize("score", [1e4, 1e6, 1e8, 1e10, 1e30])
+@pytest.mark.usefixtures("instructions")
+class TestWithLargeScores:
+    def test_no_error_is_much_above_that_of_torchs_kernel(self, score):
+        ours = errors_with_large_scores(native_attention, score, torch.float32)
+        torchs = errors_with_large_scores(torch_attention, score, torch.float32)
+        assert (ours <= 10 * torchs + 1e-5).all()
+
+    def test_the_output_and_the_values_gradient_are_right_in_bf16(self, score):
+        out, _, _, d_value = errors_with_large_scores(native_attention, score, torch.bfloat16)
+        assert out <= 0.02
+        assert d_value <= 0.1  # of sums up to 10, which bf16 holds to three digits
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

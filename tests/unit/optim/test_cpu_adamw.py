@@ -45,6 +45,13 @@ def test_it_writes_nothing_beyond_the_weights(size):
     assert (weights[size], rounded[size]) == (1, 0)
 
 
+def test_a_weight_that_is_any_nan_is_rounded_to_a_nan():
+    weights = torch.tensor([0x7FFFFFFF, -1, 0x7FFF8000, 0x7FC00000], dtype=torch.int32)
+    bucket = stand_in_bucket(weights.view(torch.float32), torch.zeros(4, dtype=torch.bfloat16))
+    update(create_optimizer(OPTIM, [bucket], native=True), bucket, torch.ones(4), lr=0.1)
+    assert bucket.rounded.isnan().all()
+
+
 def test_a_skipped_step_changes_nothing():
     bucket = stand_in_bucket(torch.ones(5))
     optimizer = create_optimizer(OPTIM, [bucket], native=True)

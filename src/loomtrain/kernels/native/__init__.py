@@ -8,6 +8,7 @@ import ctypes
 import logging
 import os
 import platform
+import shlex
 import subprocess
 import sys
 from functools import cache
@@ -56,7 +57,7 @@ def build() -> bool:
     except subprocess.CalledProcessError as error:
         _report_failure(error.stderr)
         return False
-    except OSError as error:
+    except (OSError, ValueError) as error:
         _report_failure(str(error))
         return False
     return True
@@ -74,14 +75,15 @@ def _report_failure(output: str) -> None:
 def library(instructions: str) -> ctypes.CDLL:
     """Load the kernels for an instruction set, building them unless they are in the cache.
 
-    Raises OSError or CalledProcessError if they cannot be built.
+    Raises OSError, ValueError or CalledProcessError if they cannot be built.
     """
     sources = sorted(_SOURCE_FOLDER.glob("*.cpp"))
     headers = sorted(_SOURCE_FOLDER.glob("*.h"))
-    flags = _FLAGS + INSTRUCTION_SETS[instructions]
+    # As for make, CXX may be several words: `g++ -pipe`, or `ccache g++`.
+    compiler, *own_flags = shlex.split(os.environ.get("CXX", "")) or ["g++"]
+    flags = own_flags + _FLAGS + INSTRUCTION_SETS[instructions]
 
     def compile_into(folder: Path) -> None:
-        compiler = os.environ.get("CXX", "g++")
         command = [compiler, *flags, *map(str, sources), "-o", str(folder / _LIBRARY_FILE)]
         subprocess.run(command, check=True, capture_output=True, text=True)
 

@@ -12,6 +12,13 @@
 
 #include "tiles.h"
 
+// What the backward pass needs to make a query's weights again. As one logarithm, the sum would be
+// lost in the rounding of a large score.
+struct Softmax {
+    float highest;     // of its scores, before they are scaled
+    float top_weight;  // that of the highest score: 1 over the sum of the weights relative to it
+};
+
 // Tensors are contiguous, as (tokens, heads, head_size). Keys and values have `kv_heads` heads, but
 // their gradients have `heads`. The forward pass uses no gradient.
 struct Job {
@@ -23,8 +30,8 @@ struct Job {
     void* d_query;
     void* d_key;
     void* d_value;
-    float* log_sums;  // (tokens, heads): the logarithm of each softmax's denominator, to base 2
-    long* edges;      // where each sequence starts, and where the last one ends
+    Softmax* softmaxes;  // (tokens, heads)
+    long* edges;         // where each sequence starts, and where the last one ends
     long sequences;
     long heads;
     long kv_heads;
@@ -123,7 +130,8 @@ struct Workspace {
 
 // What the backward pass knows of a vector of queries.
 struct QueryVector {
-    Floats log_sums;
+    Floats highest;  // see `Softmax`
+    Floats top_weights;
     Floats mean_d_weights;  // the mean gradient of a query's weights, weighted by them
     Dropout dropout;
 };
@@ -159,10 +167,11 @@ public:
           scale_to_base_2(M_LOG2E / std::sqrt(size)),
           dropout_scale(1 / (1 - job.dropout_rate)) {}
 
-    // Computes `out` and `log_sums` for every `parts`-th block of queries, from block `part` on.
+    // Computes `out` and `softmaxes` for every `parts`-th block of queries, from block `part` on.
     //
     // The softmax is online: a query's weights are relative to its highest score so far, and what
-    // has been summed shrinks whenever a later block of keys has a higher one.
+    // has been summed shrinks whenever a later block of keys has a higher one. Scores are scaled
+    // only after the highest is subtracted, or the rounding of large ones would distort weights.
     void forward(long part, long parts) const {
         if (part * BLOCK_QUERIES >= length) {
             return;
@@ -190,8 +199,9 @@ public:
             for_each_key_block(keys, queries, start, count, scores, [&](long first_key, long rows) {
                 for (long vector = 0, column = 0; column < count; vector++, column += LANES) {
                     Floats block_highest = highest_score(scores.from(0, column), rows);
-                    Floats new_highest = larger(block_highest * scale_to_base_2, highest[vector]);
-                    Floats shrink = power_of_2<float>(highest[vector] - new_highest);
+                    Floats new_highest = larger(block_highest, highest[vector]);
+                    Floats shrink =
+                        power_of_2<float>((highest[vector] - new_highest) * scale_to_base_2);
                     scale_columns(out, column, shrink);
                     sums[vector] = sums[vector] * shrink +
                                    scores_to_weights(scores.from(0, column), first_key, rows,
@@ -210,13 +220,13 @@ public:
             for (long query = 0; query < count; query++) {
                 long vector = query / LANES;
                 long lane = query % LANES;
-                job.log_sums[query_index(start + query)] =
-                    highest[vector][lane] + std::log2(sums[vector][lane]);
+                job.softmaxes[query_index(start + query)] = {highest[vector][lane],
+                                                             1 / sums[vector][lane]};
             }
         }
     }
 
-    // Computes the three gradients. Each block of weights is made again, from `log_sums`.
+    // Computes the three gradients. Each block of weights is made again, from `softmaxes`.
     //
     // Keys, queries, `d_out` and the scores' gradients each enter two products, which sum over
     // different dimensions. With floats one copy serves both, but pairs of bf16 need one for each.
@@ -268,9 +278,9 @@ public:
                 multiply<PACK>(block_keys, d_scores_down, ADD, d_queries, padded_size, rows,
                                columns);
             });
-            write_transposed(d_queries, head_rows(job.d_query, start), count);
+            write_transposed(d_queries, head_rows(job.d_query, start), count, scale);
         }
-        write_rows(d_keys, head_rows(job.d_key), length);
+        write_rows(d_keys, head_rows(job.d_key), length, scale);
         write_rows(d_values, head_rows(job.d_value), length);
     }
 
@@ -329,20 +339,20 @@ private:
         return target;
     }
 
-    // Writes (count, size) floats to a tensor.
-    void write_rows(Matrix source, Rows<T> target, long count) const {
+    // Writes (count, size) floats to a tensor, multiplied by a factor.
+    void write_rows(Matrix source, Rows<T> target, long count, float factor = 1) const {
         for (long row = 0; row < count; row++) {
             for (long column = 0; column < size; column += LANES) {
-                store(target.at(row, column), load(source.at(row, column)), size - column);
+                store(target.at(row, column), load(source.at(row, column)) * factor, size - column);
             }
         }
     }
 
     // Writes (size, count) floats to a tensor. It overwrites the copy of the block's queries.
-    void write_transposed(Matrix source, Rows<T> target, long count) const {
+    void write_transposed(Matrix source, Rows<T> target, long count, float factor = 1) const {
         Matrix rows = workspace.queries.matrix(BLOCK_QUERIES, padded_size);
         transpose(source, rows, padded_size, count);
-        write_rows(rows, target, count);
+        write_rows(rows, target, count, factor);
     }
 
     // For each block of the keys that `count` queries from position `start` see: fills `scores`,
@@ -403,8 +413,8 @@ private:
         Floats sums{};
         Floats to_base_2 = broadcast(scale_to_base_2);
         for (long row = 0; row < rows; row += 2) {
-            Floats upper = power_of_2<T>(load(scores.at(row)) * to_base_2 - highest);
-            Floats lower = power_of_2<T>(load(scores.at(row + 1)) * to_base_2 - highest);
+            Floats upper = power_of_2<T>((load(scores.at(row)) - highest) * to_base_2);
+            Floats lower = power_of_2<T>((load(scores.at(row + 1)) - highest) * to_base_2);
             sums += upper + lower;
             Pack::store_down(scores, row, 0, dropout.apply(first_key + row, upper),
                              dropout.apply(first_key + row + 1, lower));
@@ -414,8 +424,8 @@ private:
 
     // Collects what is known of the LANES queries from a position on.
     QueryVector query_vector_at(long position) const {
-        // Past the sequence's end, an infinite sum makes every weight zero.
-        QueryVector result{broadcast(INFINITY), {}, Dropout(job, query_index(position))};
+        // Past the sequence's end, every weight is zero.
+        QueryVector result{{}, {}, {}, Dropout(job, query_index(position))};
         for (long lane = 0; lane < LANES && position < length; lane++, position++) {
             // The weighted mean of the weights' gradients equals the dot product of out and d_out.
             Floats products{};
@@ -423,28 +433,31 @@ private:
                 products += load(head_rows(job.out).at(position, i), size - i) *
                             load(head_rows(job.d_out).at(position, i), size - i);
             }
-            result.log_sums[lane] = job.log_sums[query_index(position)];
+            Softmax softmax = job.softmaxes[query_index(position)];
+            result.highest[lane] = softmax.highest;
+            result.top_weights[lane] = softmax.top_weight;
             result.mean_d_weights[lane] = sum_of_lanes(products);
         }
         return result;
     }
 
     // Works in place on one vector of columns. `scores` become the words of the weights after
-    // dropout. `d_scores` come as those weights' gradients, and become the words of the scores'.
+    // dropout. `d_scores` come as those weights' gradients, and become the words of the scores',
+    // but for the factor `scale`. It costs less to multiply by that once they have been summed.
     void softmax_backward(Matrix scores, Matrix d_scores, Matrix d_scores_down, long column,
                           long first_key, long rows, QueryVector queries) const {
         Floats to_base_2 = broadcast(scale_to_base_2);
-        Floats dropout_scales = broadcast(dropout_scale);
-        Floats scales = broadcast(scale);
+        // The loop's weights are relative to the top one, so these two are multiplied by that.
+        Floats kept_factor = queries.top_weights * dropout_scale;
+        Floats mean_d_weights = queries.top_weights * queries.mean_d_weights;
         for (long row = 0; row < rows; row += 2) {
             Floats d_score[2];
             UNROLLED for (long i = 0; i < 2; i++) {
                 Floats score = load(scores.at(row + i, column));
-                Floats weight = power_of_2<T>(score * to_base_2 - queries.log_sums);
-                Floats dropout_factor = queries.dropout.apply(first_key + row + i, dropout_scales);
-                Floats scaled_weight = weight * scales;
+                Floats weight = power_of_2<T>((score - queries.highest) * to_base_2);
+                Floats dropout_factor = queries.dropout.apply(first_key + row + i, kept_factor);
                 Floats d_weight = load(d_scores.at(row + i, column)) * dropout_factor;
-                d_score[i] = scaled_weight * (d_weight - queries.mean_d_weights);
+                d_score[i] = weight * (d_weight - mean_d_weights);
                 Pack::store_along(scores, row + i, column, weight * dropout_factor);
                 Pack::store_along(d_scores, row + i, column, d_score[i]);
             }

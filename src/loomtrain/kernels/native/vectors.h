@@ -107,7 +107,10 @@ inline void store(Bf16* target, Floats values, long count) {
     // breaks a tie towards the even one.
     Words bits = Words(values);
     Words rounded = bits + 0x7fff + ((bits >> 16) & 1);
-    write(target, __builtin_convertvector(rounded >> 16, Bf16s), count);
+    // A NaN is not rounded, since the carry could make it a zero. Its quiet bit keeps it a NaN.
+    constexpr uint32_t QUIET_BIT = 1 << 22;
+    Words kept = values == values ? rounded : bits | QUIET_BIT;
+    write(target, __builtin_convertvector(kept >> 16, Bf16s), count);
 }
 
 enum Half { LOWER_HALF = 0, UPPER_HALF = 1 };
