@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from loomtrain.data.token_cache import map_file
+from loomtrain.data.memory_map import map_file
 from loomtrain.specs.held_out import HeldOut
 
 KEY_TYPE = np.dtype("<i8")

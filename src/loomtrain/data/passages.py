@@ -64,7 +64,7 @@ def units_of(stream: TokenStream, passages: Passages) -> Units:
     ends = []
     for part, start in zip(stream.parts, stream.starts, strict=False):
         units = _units_of_part(part, passages)
-        keys.append(np.array(units.keys))  # a copy, since each map would keep a file open
+        keys.append(np.array(units.keys))  # a copy, since a process can hold only so many maps
         ends.append(units.ends + start)
     return Units(np.concatenate(keys), np.concatenate(ends))
 
@@ -116,7 +116,8 @@ def _write_units(part: Path, passages: Passages, folder: Path) -> None:
     key_stops = np.where(np.isin(starts, cuts), opening_stops, stops)
     spans = zip(starts, key_stops, strict=True)
     write_keys(folder / "keys.bin", (key_of(tokens[start:stop].data) for start, stop in spans))
-    stops.astype(KEY_TYPE).tofile(folder / "ends.bin")
+    # On a full disk, the error of numpy's `tofile` would not say that it is full.
+    (folder / "ends.bin").write_bytes(stops.astype(KEY_TYPE).data)
 
 
 def _cuts_in_long_documents(

@@ -16,6 +16,7 @@ import xxhash
 from numpy.typing import ArrayLike
 
 from loomtrain.data.diagnostics import Diagnostics
+from loomtrain.data.memory_map import map_file
 from loomtrain.data.records import Record, from_json, read_record, write_record
 from loomtrain.data.sampler import Shuffle
 
@@ -149,13 +150,6 @@ def dtype_of(column_name: str) -> np.dtype:
     return _DTYPES.get(column_name, _USUAL_DTYPE)
 
 
-def map_file(path: Path, dtype: np.dtype) -> np.ndarray:
-    """Return a file's values without reading them into memory."""
-    if path.stat().st_size == 0:  # such a file cannot be mapped
-        return np.empty(0, dtype)
-    return np.asarray(np.memmap(path, dtype, "r"))
-
-
 def map_values(folder: Path, column_name: str) -> np.ndarray:
     """Return all of a column's values, mapped. They are none if no row has that column."""
     path = _values_file(folder, column_name)
@@ -165,7 +159,7 @@ def map_values(folder: Path, column_name: str) -> np.ndarray:
 
 
 def read_values(folder: Path, column_name: str, start: int, count: int) -> np.ndarray:
-    """Read up to `count` of a column's values. Unlike a map, this keeps no file open."""
+    """Read up to `count` of a column's values. A process can hold only so many maps."""
     dtype = dtype_of(column_name)
     path = _values_file(folder, column_name)
     return np.fromfile(path, dtype, count, offset=start * dtype.itemsize)

@@ -20,6 +20,7 @@ import xxhash
 from filelock import FileLock
 
 from loomtrain.data.diagnostics import Diagnostics
+from loomtrain.data.memory_map import map_file
 from loomtrain.data.pieces import Piece, pieces
 from loomtrain.data.sources.row import Row
 from loomtrain.data.sources.source import Source
@@ -39,7 +40,8 @@ from loomtrain.utils.files import cache_root, cached, digest
 
 logger = logging.getLogger(__name__)
 
-_SPANS = "spans.npy"
+_SPANS = "spans.bin"
+_SPAN_DTYPE = np.dtype("<i8")
 _TOKENS_AT_ONCE = 1 << 22
 
 
@@ -64,8 +66,7 @@ class TokenStream(TokenCache):
         return type(self), (self.folder, self.parts, self.starts)
 
     def tokens(self, start: int, stop: int) -> np.ndarray:
-        # They are read, not mapped: a map keeps its file open, and a corpus may have more files
-        # than a process can hold.
+        # They are read, not mapped: a corpus may have more files than a process can hold maps.
         arrays = [
             read_values(stretch.part, "tokens", stretch.start, stretch.size)
             for stretch in self._stretches(start, stop)
@@ -101,7 +102,7 @@ class Excerpts(TokenStream):
     @cached_property
     def _spans(self) -> np.ndarray:
         """(3, spans): where each starts in the whole stream, and starts and stops in this one."""
-        return np.load(self.folder / _SPANS, mmap_mode="r")
+        return map_file(self.folder / _SPANS, _SPAN_DTYPE).reshape(3, -1)
 
     def _stretches(self, start: int, stop: int) -> Iterator[_Stretch]:
         whole_starts, own_starts, own_stops = self._spans
@@ -120,12 +121,13 @@ def excerpts(whole: TokenStream, spans: np.ndarray) -> Excerpts:
         whole_starts, whole_stops = spans.T
         lengths = whole_stops - whole_starts
         own_stops = lengths.cumsum()
-        np.save(folder / _SPANS, np.stack([whole_starts, own_stops - lengths, own_stops]))
+        table = np.stack([whole_starts, own_stops - lengths, own_stops])
+        (folder / _SPANS).write_bytes(table.astype(_SPAN_DTYPE).tobytes())
 
         stats = replace(whole.stats, tokens=int(own_stops[-1]), digest=_digest_of(whole, spans))
         Manifest([], stats, whole.diagnostics, summary=None).write(folder)
 
-    cache_key = [whole.folder.name, xxhash.xxh3_128_hexdigest(spans.tobytes())]
+    cache_key = [_SPANS, whole.folder.name, xxhash.xxh3_128_hexdigest(spans.tobytes())]
     return Excerpts(cached("excerpts", cache_key, write), whole.parts, whole.starts)
 
 

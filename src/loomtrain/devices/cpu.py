@@ -28,7 +28,7 @@ class Cpu(Device):
 
     def __init__(self, config: Config, compile_only: bool = False) -> None:
         super().__init__(config, compile_only)
-        # Whether to use the C++ kernels. `prepare_node` gives that up if they cannot be built.
+        # Whether to use the C++ kernels. `build_kernels` gives that up if they cannot be built.
         self.own_attention = config.compile.cpu_attention and not config.trainer.portable
 
     @property
@@ -54,11 +54,15 @@ class Cpu(Device):
         return host_memory() // local_ranks
 
     def prepare_node(self, layout: Layout, local_ranks: int, is_rank: bool) -> None:
-        from loomtrain.kernels import native
         from loomtrain.utils.torch_private import import_compiler
 
         if self.config.compile.enabled:
             import_compiler()  # once, for all the processes that are forked from this one
+        self.build_kernels()
+
+    def build_kernels(self) -> None:
+        from loomtrain.kernels import native
+
         if self.own_attention:
             self.own_attention = native.build()
 

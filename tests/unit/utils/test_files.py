@@ -96,8 +96,9 @@ class TestALargeEntry:
         assert len(made) == 1
 
 
-@pytest.mark.skipif(not Path("/dev/full").exists(), reason="It stands for a full disk.")
 class TestOnAFullDisk:
+    """Every write to /dev/full fails as it does there."""
+
     MESSAGE = "^out could not be written: No space left on device"
 
     def test_a_file_is_named_and_stays_as_it_was(self):

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
+from loomtrain.data.memory_map import map_file
 from loomtrain.data.mixture import Concatenation, Weighted
 from loomtrain.data.sampler import Shuffle
 from loomtrain.data.token_cache import Columns, Rows, Subset
@@ -43,7 +44,7 @@ class Windows:
 
     @cached_property
     def _all_tokens(self) -> np.ndarray:
-        return np.memmap(self.path, self.dtype, "r")
+        return map_file(self.path, self.dtype)
 
     def __len__(self) -> int:
         if len(self.tokens) < self.length:
