@@ -102,12 +102,12 @@ def export(
     dtype: str | None = None,
     config: Location | None = None,
     family: str | None = None,
+    nxdt_written_by: str | None = None,
 ) -> Path:
     """Convert a run or a checkpoint into a Hugging Face folder, and return that folder."""
     description = os.fspath(config) if config else None
-    return from_script.call_in_subprocess(
-        partial(export_command.export, os.fspath(source), Path(out), dtype, description, family)
-    )
+    arguments = (os.fspath(source), Path(out), dtype, description, family, nxdt_written_by)
+    return from_script.call_in_subprocess(partial(export_command.export, *arguments))
 
 
 def plan(config: Config | Described, hardware: str | None = None) -> dict[str, Any]:

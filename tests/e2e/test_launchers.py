@@ -79,6 +79,15 @@ def test_a_task_for_each_device_or_node_gives_the_local_losses(zoo, nodes):
     assert second.output == ""
 
 
+def test_each_pod_of_a_kubeflow_job_starts_a_rank_for_each_device(zoo):
+    shared = new_meeting_place() | {"WORLD_SIZE": "2"}
+    words = "train", zoo.config("llama"), RUN, "trainer.devices=2", "data.micro_batch_size=1"
+    pods = [start(*words, env=shared | {"RANK": rank}) for rank in "01"]
+    assert [pod.wait().status for pod in pods] == [0, 0], pods[0].output
+    assert summary("run")["layout"]["dp"] == 4
+    assert losses_of("run") == pytest.approx(local_losses(zoo), rel=1e-5)
+
+
 def test_a_task_for_each_device_warns_that_nothing_will_restart_it(zoo):
     first, _second = run_two_tasks(zoo, 1, "trainer.max_restarts=1", "trainer.max_steps=1")
     assert "since srun has started the ranks. Start one task on each node." in first.output
@@ -289,6 +298,19 @@ def test_the_example_sbatch_file_resumes_after_requeueing_itself(zoo, cluster, t
     until(lambda: not cluster("squeue", "--noheader"))
     assert losses_of("run") == local_losses(zoo)
     assert "Resuming after step 2" in Path("slurm.log").read_text()
+
+
+@needs_hosts("slurmctld", "slurmd", "munged")
+def test_the_last_task_of_an_array_requeues_none_of_the_others(cluster):
+    """Its job's id is also that of the whole array."""
+    train = Path("train.sh")
+    train.write_text(f'#!/bin/sh\n[ "$SLURM_ARRAY_TASK_ID" = 0 ] || exit {INTERRUPTED}\n')
+    train.chmod(0o755)
+    cluster("sbatch", "--array=0-1", "--nodes=1", ROOT / "examples/train.sbatch")
+
+    until(lambda: "BeginTime" in cluster("squeue", "--format=%r"))
+    time.sleep(2)  # for the others, had they been requeued too
+    assert cluster("squeue", "--noheader", "--array", "--format=%K").split() == ["1"]
 
 
 @needs_hosts("slurmctld", "slurmd", "munged", "script")

@@ -22,6 +22,7 @@ from loomtrain.errors import FAILED, INTERRUPTED, MISTAKE
 
 ON_RAY = ("launcher=ray", "exp_manager.explicit_log_dir=run")
 PATIENCE = 400  # seconds, since Ray is slow to start
+NOTICE = 60  # seconds from a node's notice to its end
 
 
 @pytest.fixture
@@ -158,7 +159,10 @@ def test_a_local_ray_keeps_to_this_machine_and_user(
 
 
 def cluster_that_follows_files():
-    """Run a head until the file `done` exists, and a second node while `second` does."""
+    """Run a head until the file `done` exists, and a second node while `second` does.
+
+    The file `notice` gives that node notice that it will be taken away.
+    """
     from ray.cluster_utils import Cluster
 
     small = {"num_cpus": 1, "object_store_memory": 80 << 20}
@@ -172,8 +176,19 @@ def cluster_that_follows_files():
         elif not is_wanted and second_node is not None:
             cluster.remove_node(second_node)
             second_node = None
+        if Path("notice").exists():
+            Path("notice").unlink()
+            give_notice(cluster.address, second_node.node_id)
         time.sleep(0.1)
     cluster.shutdown()
+
+
+def give_notice(address, node_id):
+    from ray._raylet import GcsClient
+    from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
+
+    deadline_ms = int(1000 * (time.time() + NOTICE))
+    GcsClient(address=address).drain_node(node_id, DRAIN_NODE_REASON_PREEMPTION, "", deadline_ms)
 
 
 @pytest.mark.slow
@@ -198,6 +213,30 @@ def test_a_job_whose_second_node_goes_and_comes_back_ends_as_an_unbroken_one(zoo
     finally:
         Path("done").touch()
         cluster.wait()
+    assert_within_rounding(zoo)
+
+
+@pytest.mark.slow
+def test_a_node_that_gets_notice_costs_neither_a_step_nor_one_of_the_failures(zoo, private):
+    address = Path("address")
+    Path("second").touch()
+    cluster = Process(cluster_that_follows_files, env=private)
+    try:
+        cluster.until(lambda: address.exists() and address.read_text(), PATIENCE)
+        words = "train", zoo.config("llama"), *ON_RAY, f"launcher.address={address.read_text()}"
+        elastic = "trainer.num_nodes=2", "trainer.min_nodes=1", "launcher.max_failures=0"
+        paced = callbacks("helpers.stalls.Paced", seconds=2)
+        driver = start(*words, *elastic, *LONG, f"{EVERY}=0", paced, env=private)
+        trains_on(2, driver.until)
+        Path("notice").touch()
+        driver.until(lambda: list(Path("run").glob("checkpoints/step-*/manifest.json")), NOTICE)
+        Path("hurry").touch()
+        assert driver.wait(PATIENCE).status == 0, driver.output
+    finally:
+        Path("done").touch()
+        cluster.wait()
+    assert "Resuming after step" in Path("run/log.txt").read_text()
+    assert summary("run")["layout"]["dp"] == 1
     assert_within_rounding(zoo)
 
 

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers.machines import GAUDI2, TPU_V5E, TRN1, TRN2
+from helpers.machines import GAUDI2, TPU_V4, TPU_V5P, TRN1, TRN2
 from helpers.processes import ROOT, command, metrics, summary
 from helpers.zoo import write_rows
 
@@ -21,7 +21,8 @@ FAKE_VENDORS = ROOT / "tests/helpers/fake_vendors"
 MACHINES = {
     "neuron": (TRN2, {"torch-neuronx": "2.14.0"}),
     "hpu": (GAUDI2, {"habana-torch-plugin": "1.24.0"}),
-    "tpu": (TPU_V5E, {"torch-tpu": "0.2.0"}),
+    "tpu": (TPU_V5P, {"torch-tpu": "0.2.0"}),
+    "xla_tpu": (TPU_V4, {"torch-xla": "2.9.0"}),
     "xla": (TRN1, {"torch-neuronx": "2.9.0.2", "neuronx-distributed": "0.15.0"}),
 }
 
@@ -168,6 +169,29 @@ def test_two_hosts_of_two_ranks_train_together(zoo, machine, name, variables_of,
 
     layout = summary("run")["layout"]
     assert (layout["dp"], layout["pp"]) == (dp, pp)
+
+
+@pytest.mark.slow
+def test_a_tpu_trains_in_bf16_and_knows_its_peak(zoo, machine):
+    machine(*MACHINES["tpu"], "tpu")
+    words = "train", zoo.config("llama"), "trainer.devices=1", "exp_manager.explicit_log_dir=run"
+    output_of(start_on_fake_vendor(*words, "precision=mixed_precision", "trainer.max_steps=2"))
+    assert metrics("run")[-1]["mfu"] > 0
+
+
+@pytest.mark.slow
+def test_xla_meets_at_the_first_host_and_gives_each_rank_a_cache(zoo, machine):
+    words = "train", zoo.config("llama"), "trainer.max_steps=2", "data.micro_batch_size=1"
+    command(*words, "exp_manager.explicit_log_dir=cpu")
+    machine(*MACHINES["xla_tpu"], "xla_tpu")
+    words += "trainer.devices=2", "exp_manager.explicit_log_dir=run"
+    shared = {"MASTER_PORT": str(free_port()), "TPU_WORKER_HOSTNAMES": "127.0.0.1,127.0.0.1"}
+    hosts = [start_on_fake_vendor(*words, **shared, **under_mpirun(host)) for host in "01"]
+    for host in reversed(hosts):
+        output_of(host)
+
+    assert figures_of("run") == pytest.approx(figures_of("cpu"), rel=1e-4)
+    assert len({calls_of_rank(rank)["cache"] for rank in range(4)}) == 4
 
 
 def install_neuron_parallel_compile():

@@ -18,12 +18,22 @@ def _two_pci_cards(vendor, device):
     return files
 
 
+def _two_tpus(device):
+    """Each has a node in /dev/vfio, which is named after its IOMMU group."""
+    files = _two_pci_cards("0x1ae0", device)
+    for slot in range(2):
+        files[f"sys/bus/pci/devices/{slot}/iommu_group"] = Path(f"../../iommu_groups/{slot}")
+        files[f"dev/vfio/{slot}"] = ""
+    return files
+
+
 TRN1 = _trainium("trn1.2xlarge")
 TRN2 = _trainium("trn2.3xlarge")
-GAUDI2 = _two_pci_cards("0x1da3", "0x1020")
+GAUDI2 = _two_pci_cards("0x1da3", "0x1020") | {"proc/mounts": "/dev/sda / ext4 rw 0 0\n"}
 TPU_V4 = _two_pci_cards("0x1ae0", "0x005e")
-TPU_V5E = _two_pci_cards("0x1ae0", "0x0063")
-TPU_V6E = _two_pci_cards("0x1ae0", "0x006f")
+TPU_V5P = _two_tpus("0x0062")
+TPU_V5E = _two_tpus("0x0063")
+TPU_V6E = _two_tpus("0x006f")
 GOOGLE_NETWORK_CARDS = _two_pci_cards("0x1ae0", "0x0042")
 
 
@@ -48,7 +58,11 @@ def make_machine(monkeypatch, files, packages, plug_in=None):
     monkeypatch.syspath_prepend("site")
 
 
-def _write(name, text):
+def _write(name, content):
+    """Write a text, or make a link to a path."""
     path = Path(name)
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text)
+    if isinstance(content, Path):
+        path.symlink_to(content)
+    else:
+        path.write_text(content)

@@ -7,7 +7,21 @@ from unittest import mock
 import torch
 
 
-def cut(model, folder, *, tp, pp=1, qkv="split", copies=1, hardware="trn2", xser=False):
+def cut(
+    model,
+    folder,
+    *,
+    tp,
+    pp=1,
+    qkv="split",
+    copies=1,
+    hardware="trn2",
+    xser=False,
+    by_head=True,
+    trained=True,
+):
+    """Without `by_head`, Megatron's fused projections lie as NxD's converter writes them."""
+    is_megatron = qkv.startswith("megatron")
     config, whole = model.config, model.state_dict()
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
     size = config.head_dim or config.hidden_size // heads
@@ -20,6 +34,9 @@ def cut(model, folder, *, tp, pp=1, qkv="split", copies=1, hardware="trn2", xser
             for k in range(kv_heads)
             for j in range(group)
         ]
+    elif hardware == "trn2 converter":
+        kv_order = [head for _ in range(copies) for head in range(kv_heads)]
+        query_order = list(range(heads))
     else:
         kv_order, query_order = (
             [head for head in range(kv_heads) for _ in range(copies)],
@@ -42,7 +59,7 @@ def cut(model, folder, *, tp, pp=1, qkv="split", copies=1, hardware="trn2", xser
         if config.model_type == "mixtral":
             experts, moe = (
                 model.model.layers[number].mlp.experts,
-                "mlp.moe" if qkv == "megatron" else "mlp",
+                "mlp.moe" if is_megatron else "mlp",
             )
             halves = [
                 [half.chunk(tp)[rank] for half in each.chunk(2)]
@@ -59,9 +76,7 @@ def cut(model, folder, *, tp, pp=1, qkv="split", copies=1, hardware="trn2", xser
             }
         else:
             first, second = (
-                ("dense_h_to_4h", "dense_4h_to_h")
-                if qkv == "megatron"
-                else ("gate_up_proj", "down_proj")
+                ("dense_h_to_4h", "dense_4h_to_h") if is_megatron else ("gate_up_proj", "down_proj")
             )
             mlp = {
                 f"mlp.{first}.weight": torch.cat(
@@ -73,12 +88,16 @@ def cut(model, folder, *, tp, pp=1, qkv="split", copies=1, hardware="trn2", xser
             f"{name}.weight": weight(name)
             for name in ("input_layernorm", "post_attention_layernorm")
         }
-        if qkv == "megatron":
+        if is_megatron:
             mixed = (
                 {"query_key_value": zip(q, k, v, strict=False)}
                 if heads == kv_heads
                 else {"query": zip(q), "key_value": zip(k, v, strict=True)}
             )
+            if not by_head:
+                mixed = {"query": [q], "key_value": [k, v]}
+                if heads == kv_heads or qkv == "megatron_fused":
+                    mixed = {"query_key_value": [q, k, v]}
             parts = {
                 f"self_attention.{name}.weight": torch.cat([each for head in rows for each in head])
                 for name, rows in mixed.items()
@@ -104,7 +123,7 @@ def cut(model, folder, *, tp, pp=1, qkv="split", copies=1, hardware="trn2", xser
         ]
 
     names = ("model.embed_tokens.weight", "model.norm.weight", "lm_head.weight")
-    if qkv == "megatron":
+    if is_megatron:
         names = [
             f"language_model.{name}.weight"
             for name in ("embedding.word_embeddings", "encoder.final_layernorm", "output_layer")
@@ -127,8 +146,10 @@ def cut(model, folder, *, tp, pp=1, qkv="split", copies=1, hardware="trn2", xser
             (_save_xser if xser else torch.save)(
                 {name: each.clone() for name, each in state.items()}, path
             )
-    for marker in ("checkpoint", "done"):
-        (folder / marker).write_text("1")
+    if trained:
+        torch.save({"global_step": 0}, folder / "user_content.pt")
+        for marker in ("checkpoint", "done"):
+            (folder / marker).write_text("1")
     return folder
 
 

@@ -35,6 +35,7 @@ _LACKED_BY_VERSION_3: dict[str, Any] = {
     # Tokenizers and exports.
     # Models and data sets on the Hub.
     # The step and its devices.
+    "model.nxdt_written_by": "training",
     # Validation.
 }
 # The defaults of formats 1 and 2, for the keys that a stored run keeps. Those that are not listed

@@ -1,7 +1,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from loomtrain.commands.export import DTYPES, export
+from loomtrain.commands.export import DTYPES, NXDT_WRITERS, export
 
 HELP = "Convert a checkpoint into a Hugging Face folder, in one process."
 
@@ -14,10 +14,22 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--config", help="for an NxDT checkpoint: the model's config.json, or the run's YAML file"
     )
     parser.add_argument(
+        "--nxdt-written-by",
+        choices=NXDT_WRITERS,
+        help="for an NxDT folder of weights alone whose layout depends on that",
+    )
+    parser.add_argument(
         "--family", metavar="TARGET", help="for a family of your own: its model.family._target_"
     )
 
 
 def main(arguments: Namespace) -> int:
-    export(arguments.source, arguments.out, arguments.dtype, arguments.config, arguments.family)
+    export(
+        arguments.source,
+        arguments.out,
+        arguments.dtype,
+        arguments.config,
+        arguments.family,
+        arguments.nxdt_written_by,
+    )
     return 0

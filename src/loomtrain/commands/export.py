@@ -1,10 +1,12 @@
 """`export`: convert a loomtrain or NxDT checkpoint into a Hugging Face folder."""
 
 from pathlib import Path
+from typing import get_args
 
 from loomtrain.commands import checks
 from loomtrain.commands.new_folder import draft_for, require_new
 from loomtrain.config.run_settings import RunSettings
+from loomtrain.config.schema.model import NxdtWriter
 from loomtrain.errors import RunError, UserError
 from loomtrain.resolve import targets
 from loomtrain.resolve.load import load_checked
@@ -15,10 +17,16 @@ from loomtrain.utils import console
 from loomtrain.utils.hub import read_json
 
 DTYPES = ("float32", "bfloat16")
+NXDT_WRITERS = get_args(NxdtWriter)
 
 
 def export(
-    source: str, out: Path, dtype: str | None, config: str | None, family: str | None
+    source: str,
+    out: Path,
+    dtype: str | None,
+    config: str | None,
+    family: str | None,
+    nxdt_written_by: str | None = None,
 ) -> Path:
     """Write the model in `source` to `out`, and return that folder.
 
@@ -29,13 +37,15 @@ def export(
         targets.register_family(targets.located(family, [Path.cwd()]))
     if dtype is not None and dtype not in DTYPES:
         raise UserError(f"dtype={dtype} cannot be exported. Use {' or '.join(DTYPES)}.")
+    if nxdt_written_by is not None and nxdt_written_by not in NXDT_WRITERS:
+        raise UserError(f"nxdt_written_by must be one of {', '.join(NXDT_WRITERS)}.")
     if "://" not in source:
         source = str(Path(source).resolve())
 
     try:
         with draft_for(out) as draft:
             if locate(source) is Kind.NXDT:
-                _export_nxdt(source, draft, dtype, config)
+                _export_nxdt(source, draft, dtype, config, nxdt_written_by)
                 exported = source
             else:
                 exported = _export_checkpoint(source, draft, dtype, config)
@@ -74,7 +84,9 @@ def _add_template(out: Path, prompt_form: str, settings: RunSettings) -> None:
             add_trained_template(folder, PromptForm(prompt_form), always_add_bos, variables)
 
 
-def _export_nxdt(source: str, out: Path, dtype: str | None, config: str | None) -> None:
+def _export_nxdt(
+    source: str, out: Path, dtype: str | None, config: str | None, written_by: str | None
+) -> None:
     from loomtrain.interop.nxdt.convert import convert
     from loomtrain.interop.nxdt.reader import NxdtFiles
     from loomtrain.run.spec_declared import spec_without_data
@@ -91,13 +103,14 @@ def _export_nxdt(source: str, out: Path, dtype: str | None, config: str | None) 
         notices = [notice.text for notice in architecture.notices]
     else:
         spec = spec_without_data(load_checked(description, (), checks.of_settings))
+        written_by = written_by or spec.config.model.nxdt_written_by
         architecture = spec.architecture
         tokenizer = spec.tokenizer
         notices = [notice.text for notice in spec.notices]
 
     files = NxdtFiles(Path(source))
     out.mkdir()
-    written = convert(files, architecture, out, dtype or "float32")
+    written = convert(files, architecture, out, written_by, dtype or "float32")
     if tokenizer:
         tokenizer.copy_to(out)
 

@@ -37,6 +37,7 @@ class When(Enum):
     COMPILING = "when compiling"
 
     NEW_MODEL = "without a `config.json` in `model.pretrained`"
+    FROM_NXDT = "when starting from an NxDT checkpoint"
     ROPE = "in a model with RoPE"
     WINDOW = "in a model with a window"
     BALANCING = "with `output_router_logits`"

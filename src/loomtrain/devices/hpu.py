@@ -2,9 +2,11 @@
 
 import os
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from loomtrain.devices.vendor import Vendor, unless_exported
+from loomtrain.devices.recipe_cache import local_folder_for
+from loomtrain.devices.vendor import Vendor
 from loomtrain.errors import UserError
 from loomtrain.specs.chips.datasheets import GAUDIS
 from loomtrain.specs.devices import DEVICES
@@ -18,6 +20,7 @@ _INSTALL = (
     "Intel's habanalabs-installer.sh install --type pytorch, "
     "or use an image of vault.habana.ai/gaudi-docker"
 )
+_RECIPE_CACHE = "PT_HPU_RECIPE_CACHE_CONFIG"
 _CACHE_MEGABYTES = 65536
 _SET_BY_THE_IMPORT = (
     "HLS_MODULE_ID",
@@ -38,13 +41,17 @@ class Hpu(Vendor):
         self.require_package("habana-torch-plugin", _INSTALL)
 
     def environment(self) -> dict[str, str]:
-        # The folder, whether to empty it first, and its greatest size.
-        recipe_cache = f"{self.cache_location()},false,{_CACHE_MEGABYTES}"
-        return unless_exported(PT_HPU_RECIPE_CACHE_CONFIG=recipe_cache) | {
+        return {
+            _RECIPE_CACHE: os.environ.get(_RECIPE_CACHE) or self._recipe_cache(),
             "PT_HPU_LAZY_MODE": "0",
             "PT_ENABLE_INT64_SUPPORT": "1",
             "PT_COMPILE_ONLY_MODE": "1" if self.compile_only else "0",
         }
+
+    def _recipe_cache(self) -> str:
+        """Return the cache's folder, whether to empty it first, and its greatest size."""
+        folder = local_folder_for(Path(self.cache_location()))
+        return f"{folder},false,{_CACHE_MEGABYTES}"
 
     def count(self) -> int:
         exported_before = set(os.environ)

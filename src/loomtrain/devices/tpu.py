@@ -1,4 +1,4 @@
-"""A host's TPUs of v5e and later, through TorchTPU.
+"""A host's TPUs of v5e to v7, through TorchTPU.
 
 Written from Google's documents; it has not been run on one.
 """
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from loomtrain.devices.vendor import Vendor, unless_exported
 from loomtrain.errors import UserError
 from loomtrain.specs.chips import detect
-from loomtrain.specs.chips.datasheets import TPUS
+from loomtrain.specs.chips.datasheets import TPUS, Chip
 from loomtrain.specs.devices import DEVICES
 from loomtrain.specs.layout import Layout
 
@@ -36,17 +36,16 @@ class Tpu(Vendor):
         import torch
 
         accelerator = torch.accelerator.current_accelerator(check_available=True)
-        chips = detect.tpu_chips()
+        chips = detect.tpus_within_reach()
         if accelerator is None or accelerator.type != self.name or not chips:
             raise UserError(
-                "TorchTPU finds no TPU of v5e or later. "
+                "No TPU of v5e to v7 can be used here, and loomtrain knows no later one. "
                 "Set trainer.accelerator=xla for a v4, or else cpu."
             )
-        return len(chips)
+        return chips
 
     def memory(self, local_ranks: int) -> int:
-        generation = detect.tpu_chips()[0]
-        return TPUS[generation].memory
+        return _chip().memory
 
     def prepare_node(self, layout: Layout, local_ranks: int, is_rank: bool) -> None:
         if layout.pp > 1 and layout.pp % 2 == 1:
@@ -62,7 +61,12 @@ class Tpu(Vendor):
     def setup(self, local_rank: int, local_ranks: int) -> "TpuRank":
         from loomtrain.devices.ranks.tpu import take_chip
 
-        return take_chip(self.spec, local_rank)
+        return take_chip(self.spec, local_rank, _chip().bf16_flops)
+
+
+def _chip() -> Chip:
+    generation = detect.tpu_chips()[0]
+    return TPUS[generation]
 
 
 def _export_slice(nodes: int, local_ranks: int) -> None:

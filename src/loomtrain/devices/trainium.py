@@ -17,6 +17,7 @@ from loomtrain.specs.chips.datasheets import TRAINIUMS, Chip
 _CHIPS_IN_A_FULL_NODE = 16
 _CORES_IN_TRAINIUM_1 = 2
 _CORES_IN_LATER_CHIPS = 8
+_VISIBLE_CORES = "NEURON_RT_VISIBLE_CORES"
 _PIP = "pip install --extra-index-url https://pip.repos.neuron.amazonaws.com"
 _INSTALL_NATIVE = f"{_PIP} 'torch==2.14.0' 'torch-neuronx==2.14.*' 'neuronx-cc==2.*' 'nki>=0.6'"
 _INSTALL_XLA = f"{_PIP} 'torch-neuronx==2.9.*' 'neuronx-cc==2.*'"
@@ -48,7 +49,12 @@ def environment(config: Config, native: bool) -> dict[str, str]:
             defaults[NEURON_VARIABLES[key]] = _as_variable(value)
     if detect.has_efa():
         defaults |= _EFA_VARIABLES
-    return unless_exported(**defaults) | {"NEURON_CC_FLAGS": _compiler_flags(config, native)}
+    variables = unless_exported(**defaults) | {"NEURON_CC_FLAGS": _compiler_flags(config, native)}
+
+    visible_cores = _visible_cores()
+    if visible_cores:  # torch-neuronx would take "0-3,8-11" for two cores
+        variables[_VISIBLE_CORES] = ",".join(map(str, visible_cores))
+    return variables
 
 
 def _as_variable(value: object) -> str:
@@ -77,9 +83,9 @@ def _compiler_flags(config: Config, native: bool) -> str:
 def count() -> int:
     """Return the number of ranks that this node can run."""
     _chip()  # refuses a machine of another kind
-    visible_cores = os.environ.get("NEURON_RT_VISIBLE_CORES")
+    visible_cores = _visible_cores()
     if visible_cores:
-        return _count_cores(visible_cores)
+        return len(visible_cores)
 
     chips = detect.neuron_chips()
     if chips == 0 and "NEURON_RT_FAKE_INSTANCE_TYPE" in os.environ:
@@ -101,12 +107,18 @@ def peak_flops() -> float:
     return _chip().bf16_flops / _ranks_per_chip()
 
 
-def _count_cores(listed: str) -> int:
-    """Count the cores in a list such as "0-3,8"."""
-    cores = 0
+def _visible_cores() -> list[int]:
+    """Return the cores of a list such as "0-3,8", or none if the user has not listed any."""
+    listed = os.environ.get(_VISIBLE_CORES)
+    if not listed:
+        return []
+    cores: list[int] = []
     for span in listed.split(","):
-        ends = span.split("-")
-        cores += int(ends[-1]) - int(ends[0]) + 1
+        first, _, last = span.partition("-")
+        try:
+            cores.extend(range(int(first), int(last or first) + 1))
+        except ValueError as error:
+            raise UserError(f"{_VISIBLE_CORES}={listed} is not a list such as 0-3,8.") from error
     return cores
 
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from loomtrain.devices.ranks.xla import XlaRank
 
 _INSTALL = "pip install 'torch==2.9.*' 'torch_xla[tpu]==2.9.*'"
+_CACHE_VARIABLE = "XLA_PERSISTENT_CACHE_PATH"
 _ALLOWED_RANKS_ON_A_NODE = {"trn1": (1, 2, 8, 32), "trn2": (1, 4, 16, 64)}
 
 
@@ -33,6 +34,11 @@ class Xla(Vendor):
     @cached_property
     def on_neuron(self) -> bool:
         return detect.on_neuron(self.name)
+
+    @cached_property
+    def _tpu_cache(self) -> str:
+        """The folder within which each rank has a cache of its own."""
+        return os.environ.get(_CACHE_VARIABLE) or self.cache_location()
 
     def check_software(self) -> None:
         if self.on_neuron:
@@ -71,9 +77,8 @@ class Xla(Vendor):
             )
             variables |= trainium.environment(self.config, native=False)
         elif detect.tpu_chips():
-            variables |= unless_exported(
-                PJRT_DEVICE="TPU", XLA_PERSISTENT_CACHE_PATH=self.cache_location()
-            )
+            variables |= unless_exported(PJRT_DEVICE="TPU")
+            variables[_CACHE_VARIABLE] = self._tpu_cache
         return variables
 
     def count(self) -> int:
@@ -119,6 +124,12 @@ class Xla(Vendor):
                 f"Neuron cannot run {local_ranks} ranks on a node. "
                 f"Set trainer.devices to any of {allowed}"
             )
+        chips = len(detect.tpu_chips())
+        if chips and _takes_whole_slice(layout.world_size) and local_ranks != chips:
+            raise UserError(
+                f"torch-xla needs a rank on each of this host's {chips} TPUs, or else one rank in "
+                f"all. Set trainer.devices={chips}."
+            )
         # Only if this is set does torch-xla read the ranks' variables.
         os.environ.setdefault("TORCHELASTIC_RUN_ID", "loomtrain")
 
@@ -126,13 +137,20 @@ class Xla(Vendor):
         if self.on_neuron:
             import_module("torch_neuronx")
         import_module("torch_xla.distributed.xla_backend")  # registers the back end
-        if detect.tpu_chips():
-            return "xla://"
-        return default
+        if not detect.tpu_chips():
+            return default
+        from loomtrain.launch.rendezvous import XLA_URL
+
+        _require_all_hosts()
+        return XLA_URL
 
     def setup(self, local_rank: int, local_ranks: int) -> "XlaRank":
         from loomtrain.devices.ranks.xla import take_xla_device
 
+        if detect.tpu_chips():
+            # torch-xla writes its cache without a lock, and deletes the files that it cannot read.
+            rank = os.environ.get("RANK", "0")
+            os.environ[_CACHE_VARIABLE] = f"{self._tpu_cache}/rank-{rank}"
         return take_xla_device(self.spec, local_rank, self._bf16_flops())
 
     def _bf16_flops(self) -> float | None:
@@ -143,6 +161,26 @@ class Xla(Vendor):
             return trainium.peak_flops()
         generation = detect.tpu_chips()[0]
         return TPUS[generation].bf16_flops
+
+
+def _takes_whole_slice(ranks: int) -> bool:
+    """Whether libtpu will wait for a process on every chip. A user may describe a part instead."""
+    return ranks > 1 and "TPU_PROCESS_BOUNDS" not in os.environ
+
+
+def _require_all_hosts() -> None:
+    """Refuse a job on some of a slice's hosts. Only torch-xla can count them, and so a rank."""
+    ranks = int(os.environ["WORLD_SIZE"])
+    if not _takes_whole_slice(ranks):
+        return
+    nodes = ranks // int(os.environ["LOCAL_WORLD_SIZE"])
+    # This is private, but it cannot move: 2.9 is the last release of torch-xla.
+    hosts = import_module("torch_xla._internal.tpu").num_tpu_workers()
+    if hosts != nodes:
+        raise UserError(
+            f"This TPU slice has {hosts} hosts, and this job has {nodes}. torch-xla would wait for "
+            "the others, so start the job on all of them, with NNODES, NODE_RANK and MASTER_ADDR."
+        )
 
 
 def _only_extracts_graphs() -> bool:

@@ -133,7 +133,7 @@ def detect_launcher() -> RankEnv | NodeEnv:
 
     The innermost launcher counts: torchrun may run under srun or mpirun, and mpirun in a Slurm job.
     """
-    if _are_set("RANK", "WORLD_SIZE", "MASTER_ADDR"):
+    if _are_set("LOCAL_RANK", "RANK", "WORLD_SIZE", "MASTER_ADDR"):
         return _torchrun_rank()
     if _are_set("OMPI_COMM_WORLD_SIZE"):
         return _place_of(_mpirun_task())
@@ -141,6 +141,8 @@ def detect_launcher() -> RankEnv | NodeEnv:
         return _place_of(_srun_task())
     if _are_set("NODE_RANK", "NNODES", "MASTER_ADDR"):
         return _numbered_node()
+    if _are_set("RANK", "WORLD_SIZE", "MASTER_ADDR"):
+        return _kubeflow_pod()
     return _tpu_host() or NodeEnv()
 
 
@@ -166,7 +168,7 @@ def _torchrun_rank() -> RankEnv:
     return RankEnv(
         rank=int(os.environ["RANK"]),
         ranks=ranks,
-        local_rank=int(os.environ.get("LOCAL_RANK", 0)),
+        local_rank=int(os.environ["LOCAL_RANK"]),
         local_ranks=local_ranks,
         address=LOOPBACK if ranks == local_ranks else os.environ["MASTER_ADDR"],
         port=_master_port(),
@@ -232,6 +234,19 @@ def _numbered_node() -> NodeEnv:
     index = int(os.environ["NODE_RANK"])
     count = int(os.environ["NNODES"])
     return NodeEnv(index, count, os.environ["MASTER_ADDR"], _master_port(), "NNODES")
+
+
+def _kubeflow_pod() -> NodeEnv:
+    """Read a pod of a PyTorchJob. It has torchrun's variables, but they number the pods."""
+    # Releases that set PET_NNODES multiply WORLD_SIZE by the job's nprocPerNode.
+    pods = os.environ.get("PET_NNODES", os.environ["WORLD_SIZE"])
+    if ":" in pods:
+        raise UserError(
+            f"PET_NNODES={pods} says that this job's pods come and go, which takes torchrun. "
+            "Make the pods' command `torchrun -m loomtrain train CONFIG`."
+        )
+    index = int(os.environ["RANK"])
+    return NodeEnv(index, int(pods), os.environ["MASTER_ADDR"], _master_port(), "Kubeflow")
 
 
 def _tpu_host() -> NodeEnv | None:

@@ -60,7 +60,7 @@ class RankRunner:
                 self.env, number, store, self.heartbeat, fence, self.restart_reason
             )
             value = function(rank)
-            disconnect(store)
+            disconnect(store, self.env)
         return value
 
     def _share_secret(self, store: dist.Store, number: int) -> None:

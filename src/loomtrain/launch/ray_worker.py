@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from loomtrain.launch.environment import LOOPBACK, NodeEnv, free_port
-from loomtrain.launch.outcome import Outcome
+from loomtrain.launch.outcome import FailureKind, Outcome
 from loomtrain.launch.process import SubprocessCall
 from loomtrain.launch.restarts import is_worth_retrying
 from loomtrain.launch.secret import SECRET_VARIABLE, new_secret
@@ -34,6 +34,9 @@ class WorkerSettings:
     usable_nodes: Callable[[int], int]  # how many of so many nodes the job can use
     variables: dict[str, str]  # for the node's process
     metrics_file: Path  # JSON lines, which are reported to Ray as they appear
+    seconds_to_save: float
+    # For work that resumes: whether a node that returned this value has stopped before its end.
+    is_unfinished: Callable[[Any], bool] | None
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,7 @@ class _Invitation(NamedTuple):
 class _WorkerNews(NamedTuple):
     outcome: Outcome | None  # None while its node runs
     metrics: dict[str, Any]
+    must_leave: bool  # Ray is about to take one of the job's nodes away
 
 
 def run_worker(train_loop_config: dict[str, WorkerJob]) -> Outcome:
@@ -137,26 +141,61 @@ def _follow_nodes(job: WorkerJob, workers: "Group", call: SubprocessCall) -> Out
     metrics = MetricsTail(job.settings.metrics_file)
     own_outcome = None
     is_stopping = False
+    is_preempted = False
     while True:
         time.sleep(_SECONDS_BETWEEN_REPORTS)
-        if not is_stopping and job.stop_file.exists():
+        if not is_stopping and (is_preempted or job.stop_file.exists()):
             is_stopping = True
             call.process.terminate()
         if own_outcome is None and call.process.poll() is not None:
             own_outcome = call.outcome()
 
         # Every worker must report as often as the others, and none may wait for a failed node.
-        all_news = workers.all_gather_object(_WorkerNews(own_outcome, metrics.read_new()))
+        own_news = _WorkerNews(own_outcome, metrics.read_new(), _must_leave(job.settings))
+        all_news = workers.all_gather_object(own_news)
         first_workers_metrics = all_news[0].metrics
         if first_workers_metrics:
             ray.train.report(first_workers_metrics)
+        if any(news.must_leave for news in all_news):
+            is_preempted = True
 
         outcomes = [news.outcome for news in all_news if news.outcome is not None]
-        for outcome in outcomes:
-            if outcome.failure is not None:
-                return outcome
-        if len(outcomes) == workers.size:
-            return outcomes[workers.rank]
+        failures = [outcome for outcome in outcomes if outcome.failure is not None]
+        if not failures and len(outcomes) < workers.size:
+            continue
+        outcome_of_job = failures[0] if failures else outcomes[0]
+        if is_preempted and _was_stopped(outcome_of_job, job.settings):
+            _wait_for_restart(job)
+        return failures[0] if failures else outcomes[workers.rank]
+
+
+def _must_leave(settings: WorkerSettings) -> bool:
+    """Whether it is time to save, since a node has had notice. All workers must ask together."""
+    import ray.train
+
+    if settings.is_unfinished is None:  # it has nothing to save
+        return False
+    notice = ray.train.get_preemption_info()
+    if notice is None:
+        return False
+    if notice.deadline_ms is None:
+        return True
+    return time.time() + settings.seconds_to_save >= notice.deadline_ms / 1000
+
+
+def _was_stopped(outcome: Outcome, settings: WorkerSettings) -> bool:
+    if outcome.failure is not None:
+        return outcome.failure.kind is FailureKind.INTERRUPTED
+    return settings.is_unfinished is not None and settings.is_unfinished(outcome.value)
+
+
+def _wait_for_restart(job: WorkerJob) -> None:
+    """Wait for Ray to end this worker, as it does when the notice runs out, or for the user.
+
+    If the worker returned, Ray would end the job. If it raised, Ray would count a failure.
+    """
+    while not job.stop_file.exists():
+        time.sleep(_SECONDS_BETWEEN_REPORTS)
 
 
 def torch_tpu_topology(shape: str, ranks: int) -> str:

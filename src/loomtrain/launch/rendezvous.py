@@ -16,7 +16,9 @@ from loomtrain.errors import RunError
 from loomtrain.launch.environment import LOOPBACK, RankEnv
 
 ENVIRONMENT_URL = "env://"  # which stands for MASTER_ADDR and MASTER_PORT
+XLA_URL = "xla://"  # the same place, but torch-xla numbers the ranks
 
+_STORE_IS_SERVED = "TORCHELASTIC_USE_AGENT_STORE"  # torchrun sets it, since its agent has the store
 _POLL = 0.2  # seconds
 _OPEN_FILES = 65536
 _COLLECTIVE_LIBRARIES = ("GLOO", "NCCL", "CCOM", "HCCL")  # of the CPU, CUDA, Trainium and Gaudi
@@ -67,12 +69,12 @@ def connect(backend: str, rank_env: RankEnv, url: str, seconds: float) -> dist.S
         ) from error
 
 
-def disconnect(store: dist.Store) -> None:
+def disconnect(store: dist.Store, rank_env: RankEnv) -> None:
     """Leave the process group. After an error, do not: it would wait for ranks that wait for us."""
     ranks_gone = store.add("left", 1)
     if ranks_gone == dist.get_world_size():
         store.set("empty", "")
-    elif dist.get_rank() == 0:
+    elif rank_env.is_first:
         store.wait(["empty"])  # the store ends with this process, and others may still read it
     dist.destroy_process_group()
 
@@ -135,8 +137,14 @@ def _accept_name(store: dist.Store, ticket: int) -> str | None:
 
 def _open_store(url: str, rank_env: RankEnv, seconds: float) -> _Meeting:
     timeout = timedelta(seconds=seconds)
-    torchrun_serves = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    if url == ENVIRONMENT_URL and rank_env.rank == 0 and not torchrun_serves:
+    serves = rank_env.is_first and os.environ.get(_STORE_IS_SERVED) != "True"
+    if url == XLA_URL:
+        # torch-xla would serve it in the process that it numbers 0, which may be on any host.
+        if serves:
+            serve_store(rank_env.address, rank_env.port)
+        os.environ[_STORE_IS_SERVED] = "True"
+
+    if url == ENVIRONMENT_URL and serves:
         meeting = _Meeting(serve_store(rank_env.address, rank_env.port), 0, rank_env.ranks)
     else:
         meetings = dist.rendezvous(url, rank_env.rank, rank_env.ranks, timeout=timeout)

@@ -18,6 +18,7 @@ from loomtrain.config.conditions import (
 )
 from loomtrain.config.schema import Config
 from loomtrain.config.values import value_of
+from loomtrain.resolve.locate import Kind, locate
 from loomtrain.resolve.model import architecture_of, is_hugging_face
 from loomtrain.resolve.sources import has_validation, has_validation_data
 from loomtrain.specs.devices import expected_device
@@ -113,6 +114,9 @@ class Situation:
 
             case When.NEW_MODEL:
                 return not is_hugging_face(config.model.pretrained)
+            case When.FROM_NXDT:
+                sources = (config.model.pretrained, config.exp_manager.resume_from_checkpoint)
+                return any(locate(source) is Kind.NXDT for source in sources if source)
             case When.ROPE:
                 return bool(self._architecture.rope_theta)
             case When.WINDOW:

@@ -49,7 +49,7 @@ def find_initial_weights(config: Config, configured: Architecture) -> InitialWei
 
     notices = []
     if isinstance(source, Path) and locate(source) is Kind.NXDT:
-        folder, remarks = converted(str(source), configured)
+        folder, remarks = converted(str(source), configured, config.model.nxdt_written_by)
         source = Path(folder)
         notices += [Notice("nxdt-conversion", remark) for remark in remarks]
 

@@ -25,6 +25,7 @@ def load():
 
     def before_group():
         assert AT_IMPORT["PT_HPU_LAZY_MODE"] == "0", "hpu_backend needs eager mode"
+        assert AT_IMPORT["PT_HPU_RECIPE_CACHE_CONFIG"].count(",") <= 2, "it has three fields"
         assert {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= AT_IMPORT.keys()
         assert os.environ.get("HLS_MODULE_ID", "0") == os.environ["LOCAL_RANK"], (
             "another rank has that card"

@@ -6,7 +6,11 @@ from plug_in import AT_IMPORT, module, note, noting, register
 
 def load():
     def before_group():
-        assert AT_IMPORT["NEURON_RT_NUM_CORES"] == AT_IMPORT["LOCAL_WORLD_SIZE"]
+        visible = AT_IMPORT.get("NEURON_RT_VISIBLE_CORES")
+        if visible is None:
+            assert AT_IMPORT["NEURON_RT_NUM_CORES"] == AT_IMPORT["LOCAL_WORLD_SIZE"]
+        elif "," in visible:  # such a list is split only at its commas
+            assert visible.split(",")[int(AT_IMPORT["LOCAL_RANK"])].isdigit(), "several cores"
 
     def set_device(index):
         assert dist.is_initialized(), "the group must start the runtime"

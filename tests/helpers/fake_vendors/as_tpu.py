@@ -1,4 +1,7 @@
-"""TorchTPU. Its torch.tpu has none of the device calls, which raise in the real one."""
+"""TorchTPU 0.2, the oldest that is supported.
+
+Its torch.tpu has none of the device calls, which raise in the real one.
+"""
 
 import math
 import os
@@ -17,6 +20,8 @@ def set_tpu_launch_env(*, nnodes, nproc_per_node):
         raise ValueError("nnodes and TPU_WORKER_HOSTNAMES disagree")
     if nnodes > 1 and "JOB_COMPLETION_INDEX" not in env:
         raise ValueError("JOB_COMPLETION_INDEX is unset")
+    if nproc_per_node not in (1, 2, 4, 8):  # those of a v5p
+        raise RuntimeError(f"No TPU topology found for count: {nproc_per_node}")
     env.setdefault(
         "TORCH_TPU_SLICEBUILDER_ADDRESSES", ",".join(["127.0.0.1:1"] * nnodes * nproc_per_node)
     )
@@ -52,7 +57,9 @@ def load():
     torch.tpu = SimpleNamespace(
         distributed=SimpleNamespace(set_tpu_launch_env=set_tpu_launch_env),
         manual_seed=manual_seed,
-        get_device_properties=lambda: SimpleNamespace(bf16_flops_per_device=197e12),
+        get_device_properties=lambda: SimpleNamespace(
+            name="TPU v5p", total_memory=95 * 2**30, multi_processor_count=1
+        ),
     )
     torch.accelerator.current_accelerator = lambda check_available=False: (
         torch.device("tpu") if check_available and "LOCAL_RANK" not in os.environ else None

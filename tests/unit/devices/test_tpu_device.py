@@ -1,8 +1,12 @@
 """What a TPU slice cannot run."""
 
 import os
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
+from helpers.machines import TPU_V5P
 
 from loomtrain import UserError, load_config
 from loomtrain.devices.tpu import Tpu
@@ -24,3 +28,21 @@ def test_what_would_hang_a_tpu_slice_is_refused(zoo, machine, variables, layout,
     device = Tpu(load_config(zoo.config("llama")))
     with pytest.raises(UserError, match=message):
         device.prepare_node(layout, local_ranks=4, is_rank=False)
+
+
+@pytest.fixture
+def torch_finds_a_tpu(monkeypatch):
+    tpu = SimpleNamespace(type="tpu")
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available: tpu)
+
+
+def test_a_container_counts_only_the_chips_that_it_was_given(zoo, machine, torch_finds_a_tpu):
+    machine(TPU_V5P, {})
+    Path("machine/dev/vfio/1").unlink()
+    assert Tpu(load_config(zoo.config("llama"))).count() == 1
+
+
+def test_a_later_generation_is_told_which_ones_are_known(zoo, machine, torch_finds_a_tpu):
+    machine({}, {})
+    with pytest.raises(UserError, match="v5e to v7"):
+        Tpu(load_config(zoo.config("llama"))).count()

@@ -38,6 +38,18 @@ def test_only_the_visible_cores_are_counted():
     assert trainium.count() == 3
 
 
+def test_ranges_of_visible_cores_are_written_out(config):
+    """torch-neuronx splits a list that has commas only at those, and gives each rank one part."""
+    os.environ["NEURON_RT_VISIBLE_CORES"] = "0-2,8-9"
+    assert trainium.environment(config, native=True)["NEURON_RT_VISIBLE_CORES"] == "0,1,2,8,9"
+
+
+def test_a_list_of_cores_that_cannot_be_read_is_refused():
+    os.environ["NEURON_RT_VISIBLE_CORES"] = "0..3"
+    with pytest.raises(UserError, match=r"NEURON_RT_VISIBLE_CORES=0\.\.3"):
+        trainium.count()
+
+
 def test_compiler_flags_follow_those_that_are_exported(config):
     os.environ["NEURON_CC_FLAGS"] = "-O1"
     flags = Xla(config).environment()["NEURON_CC_FLAGS"]

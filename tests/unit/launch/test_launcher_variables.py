@@ -4,9 +4,11 @@ import pytest
 from helpers.nodes import mpirun_variables as mpi
 from helpers.nodes import slurm_variables as slurm
 
+from loomtrain.errors import UserError
 from loomtrain.launch.environment import NodeEnv, RankEnv, detect_launcher, is_first
 
 TPU_HOST = {"TPU_WORKER_HOSTNAMES": "a,b", "TPU_WORKER_ID": "1"}
+POD = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "job-master-0", "MASTER_PORT": "23456"}
 NO_LAUNCHER = NodeEnv()
 
 CASES = {
@@ -55,6 +57,20 @@ CASES = {
         mpi(1, 2, 0, 1) | {"MASTER_ADDR": "head"},
         NodeEnv(1, 2, "head", 20000, "mpirun"),
     ),
+    "a pod of Kubeflow": (POD, NodeEnv(1, 2, "job-master-0", 23456, "Kubeflow")),
+    "a pod whose WORLD_SIZE counts processes": (
+        POD | {"WORLD_SIZE": "16", "PET_NPROC_PER_NODE": "8", "PET_NNODES": "2"},
+        NodeEnv(1, 2, "job-master-0", 23456, "Kubeflow"),
+    ),
+    "torchrun in a pod": (
+        {"PET_NNODES": "2"} | RankEnv(5, 8, 1, 4, "job-master-0", 9).variables(),
+        RankEnv(5, 8, 1, 4, "job-master-0", 9, "torchrun"),
+    ),
+    "srun, whose script has exported RANK": (
+        slurm(STEP_TASKS_PER_NODE="2(x2)", LOCALID=1)
+        | {"RANK": "3", "WORLD_SIZE": "4", "MASTER_ADDR": "n01"},
+        RankEnv(3, 4, 1, 2, "n01", 20077, "srun"),
+    ),
     "by hand": (
         {"NODE_RANK": "1", "NNODES": "2", "MASTER_ADDR": "head"},
         NodeEnv(1, 2, "head", 20000, "NNODES"),
@@ -77,3 +93,9 @@ def test_a_node_numbers_its_ranks_after_those_of_the_nodes_before_it():
     node = NodeEnv(index=1, count=3, address="head", port=9)
     assert node.rank_envs(2) == [RankEnv(2, 6, 0, 2, "head", 9), RankEnv(3, 6, 1, 2, "head", 9)]
     assert node.first_rank(2) == RankEnv(2, 6, 0, 2, "head", 9)
+
+
+def test_an_elastic_pod_is_told_to_use_torchrun(monkeypatch):
+    monkeypatch.setattr(os, "environ", POD | {"PET_NNODES": "1:4"})
+    with pytest.raises(UserError, match=r"PET_NNODES=1:4.*torchrun"):
+        detect_launcher()

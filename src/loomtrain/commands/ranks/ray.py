@@ -125,9 +125,15 @@ def _make_launcher(
             JOB_VARIABLE: storage.name,
         },
         metrics_file=run_dir / METRICS_FILE,
+        seconds_to_save=config.trainer.shutdown_timeout,
+        is_unfinished=_is_unfinished if resumes else None,
     )
     max_failures = config.launcher.max_failures
     return Ray(scaling, worker_settings, storage, max_failures, config.trainer.shutdown_timeout)
+
+
+def _is_unfinished(summary: dict[str, Any]) -> bool:
+    return summary["status"] != "finished"
 
 
 def _fewest_workers(config: Config, workers: Workers) -> int:

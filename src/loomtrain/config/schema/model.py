@@ -17,6 +17,7 @@ Schedule = Literal[
     "NoamAnnealing",
     "WarmupStableDecay",
 ]
+NxdtWriter = Literal["training", "converter_trn1", "converter_trn2"]
 Optimizer = Literal[
     "adamw",
     "adamw_fp32OptState",
@@ -186,6 +187,11 @@ class Model:
         False,
         "Load only the weights of `resume_from_checkpoint`.",
         With("exp_manager.resume_from_checkpoint"),
+    )
+    nxdt_written_by: NxdtWriter | None = setting(
+        None,
+        "What has written an NxDT folder of weights alone. It is asked for where it matters.",
+        When.FROM_NXDT,
     )
     encoder_seq_length: int | None = setting(
         None, "NxDT's name for `data.seq_length`.", When.NO_OTHER_LENGTH, least=2

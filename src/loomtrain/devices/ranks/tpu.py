@@ -1,9 +1,10 @@
-"""A rank on a TPU of v5e or later. Written from Google's documents; it has not been run on one.
+"""A rank on a TPU of v5e to v7. Written from Google's documents; it has not been run on one.
 
 `torch.tpu` serves only for what `torch.accelerator` lacks. The calls that both have raise in it.
 """
 
 import time
+from dataclasses import dataclass
 
 import torch
 
@@ -15,8 +16,11 @@ from loomtrain.specs.devices import DeviceSpec
 _SECONDS_TO_WRITE_THE_CACHE = 10
 
 
+@dataclass(frozen=True)
 class TpuRank(RankDevice):
     compile_backend = "tpu"
+
+    bf16_flops: float  # from the datasheet, since TorchTPU 0.2 does not tell
 
     def seed(self, seed: int) -> None:
         torch.tpu.manual_seed(seed)  # type: ignore[attr-defined]
@@ -30,11 +34,10 @@ class TpuRank(RankDevice):
         return torch.accelerator.max_memory_allocated()
 
     def peak_bf16_flops(self) -> float:
-        properties = torch.tpu.get_device_properties()  # type: ignore[attr-defined]
-        return properties.bf16_flops_per_device
+        return self.bf16_flops
 
 
-def take_chip(spec: DeviceSpec, local_rank: int) -> TpuRank:
+def take_chip(spec: DeviceSpec, local_rank: int, bf16_flops: float) -> TpuRank:
     torch.set_float32_matmul_precision("highest")  # or fp32 would be multiplied as bf16
     return TpuRank(
         name=spec.name,
@@ -45,4 +48,5 @@ def take_chip(spec: DeviceSpec, local_rank: int) -> TpuRank:
         supports_bf16=True,
         kernels=Kernels(),
         collectives=PortableCollectives,
+        bf16_flops=bf16_flops,
     )

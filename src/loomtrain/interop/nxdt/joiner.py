@@ -63,6 +63,14 @@ class CopyOrder(Enum):
     TILED = auto()  # on Trn1: 0 1 0 1
 
 
+class Writer(Enum):
+    """What has written a folder. NxD's converter has two layouts that no model of NxDT has."""
+
+    TRAINING = "training"
+    CONVERTER_TRN1 = "converter_trn1"
+    CONVERTER_TRN2 = "converter_trn2"
+
+
 class _Located(NamedTuple):
     module: str  # ours, relative to its block
     stored_module: str  # NxDT's, in full
@@ -72,9 +80,10 @@ class _Located(NamedTuple):
 class Joiner:
     """Reads our parameters, whole, from a checkpoint's shards."""
 
-    def __init__(self, files: NxdtFiles, architecture: Architecture) -> None:
+    def __init__(self, files: NxdtFiles, architecture: Architecture, writer: Writer) -> None:
         self.files = files
         self.architecture = architecture
+        self.writer = writer
         self.is_megatron = any(name.startswith("language_model.") for name in files.entries)
 
         stored_key_rows = len(self._projection("blocks.0.key.weight"))
@@ -139,7 +148,7 @@ class Joiner:
     def _projection(self, name: str) -> Tensor:
         """Return the rows of all ranks for a query, a key or a value, with any copies of heads.
 
-        NxDT stores them in one of six arrangements.
+        NxDT stores them in one of six arrangements, and the converter orders two of those anew.
         """
         module, attention, attribute = self._locate(name)
         letter = module[0]
@@ -155,9 +164,17 @@ class Joiner:
                 return self._from_fused_by_rank(shards(fused), module)
         if is_stored(f"query_key_value.{attribute}"):
             fused_shards = shards(f"query_key_value.{attribute}")
+            # Only the converter fuses all three where query heads share a key/value head.
+            shares_heads = self.architecture.kv_heads < self.architecture.heads
+            if self.writer is not Writer.TRAINING or shares_heads:
+                return self._from_fused_by_rank(fused_shards, module)
             return self._from_fused_by_head(fused_shards, _QUERY_KEY_VALUE, module)
         if module in _KEY_VALUE and is_stored(f"key_value.{attribute}"):
-            return self._from_fused_by_head(shards(f"key_value.{attribute}"), _KEY_VALUE, module)
+            fused_shards = shards(f"key_value.{attribute}")
+            if self.writer is not Writer.TRAINING:
+                half = _KEY_VALUE.index(module)
+                return torch.cat([shard.chunk(2)[half] for shard in fused_shards])
+            return self._from_fused_by_head(fused_shards, _KEY_VALUE, module)
 
         if is_stored(f"qkv_proj.{attribute}_{letter}"):
             return torch.cat(shards(f"qkv_proj.{attribute}_{letter}"))
@@ -217,6 +234,8 @@ class Joiner:
     def _in_query_order(self, rows: Tensor) -> Tensor:
         """Bring together the query heads of each key/value head, which tiled copies set apart."""
         if self.copy_order is not CopyOrder.TILED:
+            return rows
+        if self.writer is Writer.CONVERTER_TRN2:  # it tiles the copies, but moves no query
             return rows
         by_copy = rows.unflatten(0, (self.copies, self.architecture.kv_heads, -1))
         return by_copy.transpose(0, 1).flatten(0, 2)

@@ -21,6 +21,7 @@ _RANK_FILE = re.compile(
 )
 _LATER_EXPERT_RANK = re.compile(r"ep_rank_0*[1-9]")
 _CONSUMED_SAMPLES = re.compile(r"consumed_samples=(\d+)")
+_TRAINING_STATE = "user_content.pt"
 _BUFFERS = ("inv_freq", "cos_cached", "sin_cached")  # stored, though they are not weights
 _UNREADABLE = (OSError, RuntimeError, EOFError, pickle.UnpicklingError, zipfile.BadZipFile)
 
@@ -84,14 +85,17 @@ class NxdtFiles:
                 "Name another."
             )
 
+    @property
+    def has_training_state(self) -> bool:
+        return (self.folder / _TRAINING_STATE).exists()
+
     def progress(self) -> Progress:
         """Return how far the run had come. A checkpoint of weights alone is at step 0."""
-        path = self.folder / "user_content.pt"
-        if not path.exists():
+        if not self.has_training_state:
             return Progress(0, None)
         match = _CONSUMED_SAMPLES.search(self.folder.name)
         consumed = int(match[1]) if match else None
-        return Progress(_read_step(path), consumed)
+        return Progress(_read_step(self.folder / _TRAINING_STATE), consumed)
 
     @cached_property
     def entries(self) -> dict[str, dict[int, _ShardLocation]]:

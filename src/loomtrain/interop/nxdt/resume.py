@@ -31,7 +31,7 @@ class Converted(NamedTuple):
     notices: list[str]
 
 
-def converted(source: str, architecture: Architecture) -> Converted:
+def converted(source: str, architecture: Architecture, written_by: str | None) -> Converted:
     """Return a Hugging Face folder with the checkpoint's weights, and what to tell the user."""
     files = NxdtFiles(Path(source))
     versions = []
@@ -39,15 +39,18 @@ def converted(source: str, architecture: Architecture) -> Converted:
         status = path.stat()
         versions.append((str(path), status.st_size, status.st_ctime_ns))
     rank_files = [str(path) for path in files.files.values()]
-    cache_key = [versions, rank_files, architecture.hf, _NOTICES]
+    cache_key = [versions, rank_files, architecture.hf, written_by]
 
-    folder = cached("imported", cache_key, partial(_convert_into, source, files, architecture))
+    convert_into = partial(_convert_into, source, files, architecture, written_by)
+    folder = cached("imported", cache_key, convert_into)
     notices = json.loads((folder / _NOTICES).read_bytes())
     return Converted(str(folder), notices)
 
 
-def _convert_into(source: str, files: NxdtFiles, architecture: Architecture, folder: Path) -> None:
-    written = convert(files, architecture, folder)
+def _convert_into(
+    source: str, files: NxdtFiles, architecture: Architecture, written_by: str | None, folder: Path
+) -> None:
+    written = convert(files, architecture, folder, written_by)
     if written.kv_heads != architecture.kv_heads:
         raise UserError(
             f"The copies of the key/value heads in {source} differ from one another, so dropping "

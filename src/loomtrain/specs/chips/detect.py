@@ -22,6 +22,7 @@ _TPU_OF_PCI_DEVICE = {
     "0x006f": "v6e",
     "0x0076": "v7",
 }
+_LOCAL_FILE_SYSTEMS = ("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "tmpfs", "overlay")
 
 
 def release_of(package: str) -> tuple[int, ...]:
@@ -56,8 +57,13 @@ def has_gaudi() -> bool:
 
 def tpu_chips() -> list[str]:
     """Return the generation of every TPU chip, such as "v5e"."""
-    devices = _pci_devices(_GOOGLE_PCI_VENDOR)
-    return [_TPU_OF_PCI_DEVICE[device] for device in devices if device in _TPU_OF_PCI_DEVICE]
+    return list(_tpus().values())
+
+
+def tpus_within_reach() -> int:
+    """Count the TPUs as TorchTPU does. /sys also lists those that a container was not given."""
+    groups = [(card / "iommu_group").resolve().name for card in _tpus()]
+    return len([group for group in groups if (ROOT / "dev/vfio" / group).exists()])
 
 
 def neuron_chips() -> int:
@@ -106,10 +112,35 @@ def on_neuron(device: str) -> bool:
     return device == "neuron"
 
 
-def _pci_devices(vendor: str) -> list[str]:
-    """Return the device id of each of a vendor's PCI cards."""
-    devices = []
+def is_on_local_disk(path: Path) -> bool:
+    """Whether the innermost mount around a path is of a kind that belongs to one machine."""
+    mounts = ROOT / "proc/mounts"
+    if not mounts.exists():
+        return False
+    kinds = {}
+    for line in os.fsdecode(mounts.read_bytes()).splitlines():
+        _source, folder, kind, *_options = line.split(" ")
+        kinds[Path(folder.replace(r"\040", " "))] = kind
+    path = path.resolve()
+    for folder_around in (path, *path.parents):
+        if folder_around in kinds:
+            return kinds[folder_around] in _LOCAL_FILE_SYSTEMS
+    return False
+
+
+def _tpus() -> dict[Path, str]:
+    """Return the generation of each TPU, by its folder in /sys."""
+    generations = {}
+    for card, device in _pci_devices(_GOOGLE_PCI_VENDOR).items():
+        if device in _TPU_OF_PCI_DEVICE:
+            generations[card] = _TPU_OF_PCI_DEVICE[device]
+    return generations
+
+
+def _pci_devices(vendor: str) -> dict[Path, str]:
+    """Return the device id of each of a vendor's PCI cards, by its folder in /sys."""
+    devices = {}
     for vendor_file in ROOT.glob("sys/bus/pci/devices/*/vendor"):
         if vendor_file.read_text().strip() == vendor:
-            devices.append(vendor_file.with_name("device").read_text().strip())
+            devices[vendor_file.parent] = vendor_file.with_name("device").read_text().strip()
     return devices
