@@ -33,8 +33,9 @@ def claimed(root: Folder, owner: Owner) -> Iterator[None]:
 
 
 def _prove_deleting(root: Folder) -> None:
-    root.remove(_OWNER_FILE)
-    if root.has(_OWNER_FILE):  # s3fs does not report a delete that was refused
+    with suppress(PermissionError):
+        root.remove(_OWNER_FILE)
+    if root.has(_OWNER_FILE):
         raise PermissionError("files cannot be deleted there, so old checkpoints would pile up")
 
 

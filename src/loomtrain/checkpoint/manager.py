@@ -15,10 +15,12 @@ from loomtrain.checkpoint.manifest import (
     INDEX,
     MANIFEST,
     RANK_FILE,
+    STATE,
     CorruptCheckpoint,
     read_manifest,
     step_folder,
     steps_in,
+    unfinished_steps_in,
 )
 from loomtrain.checkpoint.meta import CheckpointMeta, read_meta
 from loomtrain.checkpoint.retention import Candidate, steps_to_keep
@@ -140,9 +142,9 @@ class CheckpointManager:
         # An object store cannot rename. There the manifest, written last, marks a complete save.
         draft = self.root / _UNFINISHED if self.root.is_local else final
         try:
-            self.group.on_first_rank(lambda: _clear(draft))
+            self.group.on_first_rank(lambda: _clear(draft, snapshot))
             snapshot.write(draft, self.group)
-            self.group.on_first_rank(lambda: self._commit(draft, final))
+            self.group.on_first_rank(lambda: self._commit(draft, final, snapshot))
         except OSError as error:
             if self.root.is_local and self.group.rank == 0:
                 draft.remove()  # free the space on a full disk
@@ -150,14 +152,16 @@ class CheckpointManager:
                 f"The checkpoint {final} could not be saved: {error}. Earlier ones are intact."
             ) from error
 
-    def _commit(self, draft: Folder, final: Folder) -> None:
+    def _commit(self, draft: Folder, final: Folder, snapshot: Snapshot) -> None:
         if draft != final:
             if final.has(MANIFEST):  # this step again, as a callback has changed its weights
                 self._replace(final, draft)
             else:
                 draft.move(final)
         try:
-            self._prune(read_meta(final).run_id)
+            meta = read_meta(final)
+            self._prune(meta.run_id)
+            self._prune_unfinished(meta, snapshot)
         except OSError as error:
             logger.info(f"Warning: an old checkpoint could not be deleted: {error}")
 
@@ -185,6 +189,17 @@ class CheckpointManager:
         for candidate in candidates:
             if candidate.step not in kept:
                 self._delete(candidate.step)
+
+    def _prune_unfinished(self, newest: CheckpointMeta, snapshot: Snapshot) -> None:
+        """Delete what earlier saves, and deletions, have left when they were cut off."""
+        for step in unfinished_steps_in(self.root):
+            if step > newest.step or step in self.protected:
+                continue
+            folder = step_folder(self.root, step)
+            names = folder.names()
+            has_only_ours = names == _written_by_us(names, snapshot)
+            if has_only_ours and not _is_of_another_run(folder, newest.run_id):
+                _erase(folder, names)
 
     def _meta_of(self, step: int) -> CheckpointMeta | None:
         """Return None for a link, or for a checkpoint that cannot be read. Those are left alone."""
@@ -214,11 +229,12 @@ class CheckpointManager:
                 )
             self._spared.add(step)
             return
-        if folder.is_local:  # so that a kill cannot leave half of a checkpoint under its name
-            folder.move(self.root / _UNFINISHED)
-            folder = self.root / _UNFINISHED
-        folder.remove(MANIFEST)
-        folder.remove()
+        if not folder.is_local:
+            _erase(folder, folder.names())
+            return
+        # So that a kill cannot leave half of a checkpoint under its name.
+        folder.move(self.root / _UNFINISHED)
+        self.root.remove(_UNFINISHED)
 
 
 def _foreign_names(checkpoint: Folder) -> list[str]:
@@ -235,12 +251,35 @@ def _is_ours(folder: Folder) -> bool:
     return all(RANK_FILE.fullmatch(name) for name in folder.names())
 
 
-def _clear(draft: Folder) -> None:
+def _is_of_another_run(unfinished: Folder, run_id: str | None) -> bool:
+    """Tell that from state.json, if the folder has one. Someone may be copying it here."""
+    try:
+        return json.loads(unfinished.read(STATE))["run_id"] != run_id
+    except FileNotFoundError:
+        return False
+    except (ValueError, KeyError, TypeError):
+        return True
+
+
+def _written_by_us(names: list[str], snapshot: Snapshot) -> list[str]:
+    return [name for name in names if snapshot.would_write(name) or name == _LATE_VALIDATION]
+
+
+def _clear(draft: Folder, snapshot: Snapshot) -> None:
     """Remove what an unfinished save has left."""
     if draft.is_local:
         draft.remove()
         return
     # In an object store the draft is `step-N` itself, which may hold others' files.
-    for name in draft.names():
-        if RANK_FILE.fullmatch(name) or name in (MANIFEST, _LATE_VALIDATION):
-            draft.remove(name)
+    _erase(draft, _written_by_us(draft.names(), snapshot))
+
+
+def _erase(folder: Folder, names: list[str]) -> None:
+    """Delete a checkpoint's files from an object store, where this may be cut off.
+
+    The manifest goes first, so that the rest is no checkpoint. The index goes last, so that the
+    rest is still known to be ours.
+    """
+    folder.remove_files([name for name in names if name == MANIFEST])
+    folder.remove_files([name for name in names if name not in (MANIFEST, INDEX)])
+    folder.remove_files([name for name in names if name == INDEX])

@@ -127,12 +127,19 @@ def step_folder(root: Folder, step: int) -> Folder:
 
 def steps_in(root: Folder) -> list[int]:
     """List the steps in a folder of checkpoints, newest first."""
-    steps = []
-    for name in root.names():
-        match = re.fullmatch(r"step-(0|[1-9]\d*)", name)
-        if not match:
-            continue
-        # An object store has no rename, so there a folder without a manifest is an unfinished save.
-        if root.is_local or (root / name).has(MANIFEST):
-            steps.append(int(match[1]))
-    return sorted(steps, reverse=True)
+    return [step for step in _step_numbers(root) if _is_finished(root, step)]
+
+
+def unfinished_steps_in(root: Folder) -> list[int]:
+    """List the steps whose save, or whose deletion, was cut off in an object store."""
+    return [step for step in _step_numbers(root) if not _is_finished(root, step)]
+
+
+def _step_numbers(root: Folder) -> list[int]:
+    matches = [re.fullmatch(r"step-(0|[1-9]\d*)", name) for name in root.names()]
+    return sorted((int(match[1]) for match in matches if match), reverse=True)
+
+
+def _is_finished(root: Folder, step: int) -> bool:
+    """On a disk a save ends with a rename. An object store has none, so its manifest tells."""
+    return root.is_local or step_folder(root, step).has(MANIFEST)

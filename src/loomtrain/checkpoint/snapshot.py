@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from loomtrain.checkpoint.manifest import STATE, write_manifest
+from loomtrain.checkpoint.manifest import INDEX, MANIFEST, RANK_FILE, STATE, write_manifest
 from loomtrain.checkpoint.tensors import save_tensors
 from loomtrain.collectives.group import Group
 from loomtrain.optim.sharded import ShardedOptimizer
@@ -39,6 +39,11 @@ class Snapshot:
     # Only the first rank has these.
     state: dict[str, Any] = field(default_factory=dict)  # for state.json
     files: dict[str, bytes] = field(default_factory=dict)
+
+    def would_write(self, name: str) -> bool:
+        """Tell whether a save of this run, in any layout, has such a file. Ask the first rank."""
+        is_of_every_save = name in (MANIFEST, INDEX, STATE) or bool(RANK_FILE.fullmatch(name))
+        return is_of_every_save or name in self.files
 
     def staged(self, staging: dict[Any, Tensor]) -> "Snapshot":
         """Return a copy in the host's memory, which training cannot change.

@@ -2,7 +2,8 @@
 
 import errno
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,6 +32,7 @@ _LASTING_ERRORS = (
 )
 _NETWORK_LIBRARIES = ("botocore", "aiobotocore", "aiohttp")  # s3fs lets their errors through
 _READ_SIZE = 16 * 2**20
+_PARALLEL_DELETES = 16
 
 
 def retried(action: Callable[[], T]) -> T:
@@ -113,18 +115,40 @@ class Folder:
         """Write a file. `chunks` gives its bytes, and is called again for each try."""
 
         def write(system: Any, path: str) -> Checksum:
-            self.fence.exit_if_replaced()
-            if self.is_local:
-                Path(self.url).mkdir(parents=True, exist_ok=True)
-            with system.open(path, "wb") as file:
-                if not self.is_local:
-                    return _checksum(chunks(), file.write)
-                writer = DirectWriter(file.fileno())
-                checksum = _checksum(chunks(), writer.write)
-                writer.finish()
-                return checksum
+            # A rank can freeze just after it has asked the fence. So it first makes only a new
+            # file, and asks again before it replaces one, which may be its successor's.
+            try:
+                return self._write_once(system, path, "xb", chunks())
+            except (OSError, NotImplementedError) as error:
+                if not _refuses_new_file(error):
+                    raise
+            return self._write_once(system, path, "wb", chunks())
 
         return self._with_retries(name, write)
+
+    def _write_once(self, system: Any, path: str, mode: str, chunks: Iterable[Any]) -> Checksum:
+        self.fence.exit_if_replaced()
+        if not self.is_local:
+            return self._upload(system.open(path, mode, autocommit=False), chunks)
+        Path(self.url).mkdir(parents=True, exist_ok=True)
+        with system.open(path, mode) as file:
+            writer = DirectWriter(file.fileno())
+            checksum = _checksum(chunks, writer.write)
+            writer.finish()
+        return checksum
+
+    def _upload(self, file: Any, chunks: Iterable[Any]) -> Checksum:
+        """Write an object. It appears only if all of it was sent, and this rank is not stale."""
+        try:
+            with file:
+                checksum = _checksum(chunks, file.write)
+            self.fence.exit_if_replaced()
+            file.commit()
+        except BaseException:
+            with suppress(Exception):  # the first error is the one to tell
+                file.discard()  # or the parts that were sent would be billed
+            raise
+        return checksum
 
     def write_bytes(self, name: str, content: bytes) -> Checksum:
         return self.write(name, lambda: [content])
@@ -137,11 +161,36 @@ class Folder:
         return self._with_retries(name, read)
 
     def remove(self, name: str = "") -> None:
-        self.fence.exit_if_replaced()
-        try:
-            self._with_retries(name, lambda system, path: system.rm(path, recursive=True))
-        except FileNotFoundError:
-            return
+        """Delete a file, or a folder with all that it holds."""
+
+        def remove(system: Any, path: str) -> None:
+            self.fence.exit_if_replaced()
+            if self.is_local:
+                system.rm(path, recursive=True)
+            else:
+                self._remove_objects(system, system.find(path))
+
+        with suppress(FileNotFoundError):
+            self._with_retries(name, remove)
+
+    def remove_files(self, names: Sequence[str]) -> None:
+        """Delete some of the folder's files, in no certain order."""
+
+        def remove(system: Any, path: str) -> None:
+            self._remove_objects(system, [f"{path}/{name}" for name in names])
+
+        self._with_retries("", remove)
+
+    def _remove_objects(self, system: Any, paths: list[str]) -> None:
+        """Delete each by itself. `rm` reads `run[1]` as a pattern, and ignores S3's refusals."""
+
+        def remove(path: str) -> None:
+            self.fence.exit_if_replaced()
+            with suppress(FileNotFoundError):
+                system.rm_file(path)
+
+        with ThreadPoolExecutor(_PARALLEL_DELETES) as pool:
+            list(pool.map(remove, paths))
 
     def move(self, target: "Folder") -> None:
         """Rename the folder. On a disk that is atomic and durable; an object store copies."""
@@ -151,8 +200,23 @@ class Folder:
             Path(self.url).rename(target.url)
             for parent in Path(target.url).parents[:2]:
                 sync(parent)
-        else:
-            self._with_retries("", lambda system, path: system.mv(path, target.url, recursive=True))
+            return
+
+        def copy(system: Any, path: str) -> None:
+            folder = system.info(path)["name"]  # as the store's listings spell it
+            for file in system.find(path):  # `mv` too would read the path as a pattern
+                self.fence.exit_if_replaced()
+                system.cp_file(file, target.url + file.removeprefix(folder))
+
+        self._with_retries("", copy)
+        self.remove()
+
+
+def _refuses_new_file(error: OSError | NotImplementedError) -> bool:
+    """Return whether the file exists, or the store cannot make a write depend on that."""
+    if isinstance(error, FileExistsError | NotImplementedError):
+        return True
+    return error.errno in (errno.EINVAL, errno.ENOSYS)  # s3fs's names for statuses 412 and 501
 
 
 def _checksum(chunks: Iterable[Any], write: Callable[[Any], Any] | None = None) -> Checksum:

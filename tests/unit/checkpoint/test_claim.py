@@ -27,8 +27,7 @@ def test_a_claim_leaves_nothing_behind(tmp_path):
 
 
 def test_a_store_that_ignores_deletes_is_refused(monkeypatch):
-    """s3fs does so without the DeleteObject permission."""
-    monkeypatch.setattr(fsspec.get_filesystem_class("memory"), "rm", lambda *_, **__: None)
+    monkeypatch.setattr(fsspec.get_filesystem_class("memory"), "rm_file", lambda *_, **__: None)
     with (
         pytest.raises(UserError, match="cannot be deleted"),
         claimed(Folder("memory://kept"), {"run_dir": None}),
