@@ -229,8 +229,8 @@ class _Handler(BaseHTTPRequestHandler):
         if route["action"] == "tree":
             return self.send_tree(files, path)
         if route["action"] == "paths-info":
-            form = self.rfile.read(int(self.headers["Content-Length"])).decode()
-            asked = parse_qs(form)["paths"]
+            form = self.rfile.read(int(self.headers["Content-Length"] or 0)).decode()
+            asked = parse_qs(form).get("paths", [])
             return self.send_json([entry for entry in _entries(files) if entry["path"] in asked])
         siblings = [{"rfilename": name} for name in files]
         return self.send_json({"id": route["name"], "sha": commit, "siblings": siblings})

@@ -1,4 +1,4 @@
-"""How a config names data that is not a path. data/sources/named.py reads it."""
+"""How a config names data that is not a path. data/sources/ reads it."""
 
 from dataclasses import dataclass
 
@@ -34,6 +34,10 @@ class HubSplit:
                 "data.dev_choose_samples."
             )
         return cls(Repository.parse(name, "dataset"), subset[0] if subset else None, split)
+
+    def __str__(self) -> str:
+        parts = (str(self.repository), self.subset, self.split)
+        return HUB + ":".join(part for part in parts if part)
 
 
 def is_named(location: str) -> bool:

@@ -4,16 +4,19 @@ The client is imported late: that is slow, and local files do not need it.
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from loomtrain.errors import UserError
 from loomtrain.utils.repositories import Commits, Repository, Snapshot
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 def snapshot_of(repository: Repository, commits: Commits) -> Snapshot:
@@ -25,8 +28,7 @@ def _resolve(repository: Repository) -> str:
     import huggingface_hub as hub
 
     try:
-        with time_limit():
-            return _resolve_patiently(repository)
+        return patiently(partial(_ask_for_commit, repository))
     except Exception as error:  # the client lets its HTTP library's errors through
         reason = reason_of(error)
         # A node may lack the token with which its cache was filled.
@@ -39,20 +41,6 @@ def _resolve(repository: Repository) -> str:
         raise UserError(
             f"{repository} {what} Hub did not give it ({reason}). {advice_for(error, repository)}"
         ) from error
-
-
-def _resolve_patiently(repository: Repository) -> str:
-    """Ask for the commit. The client tries that only once, so its back-off is called here."""
-    import huggingface_hub as hub
-
-    try:
-        return _ask_for_commit(repository)
-    except Exception as error:
-        response = _response_in(error)
-        if response is None or not _is_busy(response.status_code):
-            raise
-    hub.utils.http_backoff("GET", str(response.url), headers=hub.utils.build_hf_headers())
-    return _ask_for_commit(repository)
 
 
 def _ask_for_commit(repository: Repository, local_files_only: bool = False) -> str:
@@ -111,7 +99,7 @@ def _listing(snapshot: Snapshot) -> list[str]:
 @contextmanager
 def _fetching(snapshot: Snapshot, what: str) -> Iterator[None]:
     try:
-        with time_limit():
+        with _time_limit():
             yield
     except Exception as error:  # the client lets its HTTP library's errors through
         pinned = Repository(snapshot.repository.name, snapshot.commit, snapshot.repository.kind)
@@ -121,8 +109,29 @@ def _fetching(snapshot: Snapshot, what: str) -> Iterator[None]:
         ) from error
 
 
+def patiently(ask: Callable[[], T]) -> T:
+    """Ask within the client's time limit, and again if the Hub was busy.
+
+    The client tries some requests only once, so its back-off is called here for those.
+    """
+    import huggingface_hub as hub
+
+    with _time_limit():
+        try:
+            return ask()
+        except Exception as error:
+            response = _response_in(error)
+            if response is None or not _is_busy(response.status_code):
+                raise
+        request = response.request
+        hub.utils.http_backoff(
+            request.method, str(request.url), headers=hub.utils.build_hf_headers()
+        )
+        return ask()
+
+
 @contextmanager
-def time_limit() -> Iterator[None]:
+def _time_limit() -> Iterator[None]:
     """Give HF_HUB_ETAG_TIMEOUT to the requests that the client sends without any limit."""
     import huggingface_hub as hub
 
@@ -159,16 +168,25 @@ def advice_for(error: BaseException, repository: Repository) -> str:
     if isinstance(error, hub.errors.RevisionNotFoundError):
         return "Name a branch, a tag or a commit that it has."
     if response is None or _is_busy(response.status_code):
-        return f"Try again, or run `{download_command(repository)}` where the Hub can be reached."
+        return f"Try again, or run `{_filling_command(repository)}` where the Hub can be reached."
     if response.status_code == HTTPStatus.FORBIDDEN:
         return "Ask for access on its page, and check that your token may read it."
     return "Check the name; a private or gated one needs `hf auth login`."
 
 
-def download_command(repository: Repository) -> str:
-    command = f"hf download {repository.name}"
+def is_about_the_hub(error: BaseException) -> bool:
+    """Tell whether the Hub has refused or was out of reach, and did not send something unusable."""
+    import huggingface_hub as hub
+
+    out_of_reach = (ConnectionError, hub.errors.LocalEntryNotFoundError, hub.utils.httpx.HTTPError)
+    return isinstance(error, out_of_reach) or _response_in(error) is not None
+
+
+def _filling_command(repository: Repository) -> str:
+    """Return a command that puts the repository into the cache."""
     if repository.kind == "dataset":
-        command += " --repo-type dataset"
+        return "loomtrain prepare"
+    command = f"hf download {repository.name}"
     if repository.revision:
         command += f" --revision {repository.revision}"
     return command

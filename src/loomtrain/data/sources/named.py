@@ -1,4 +1,4 @@
-"""Data that is named rather than listed as files: `hub:`, `builtin:` and `save_to_disk`."""
+"""Data that is named rather than listed as files: `builtin:` and `save_to_disk`."""
 
 import json
 from pathlib import Path
@@ -8,29 +8,11 @@ from loomtrain.data.sources import folders
 from loomtrain.errors import UserError, short_list
 from loomtrain.specs import named_data
 from loomtrain.utils.files import cached
-from loomtrain.utils.hub_client import snapshot_of
-from loomtrain.utils.repositories import Commits
 
 if TYPE_CHECKING:
     from datasets import Dataset
 
 _BUILTIN_LINES = 4000  # few enough for a small model to learn much of them in a minute
-
-
-def load_from_hub(location: str, commits: Commits) -> "Dataset":
-    from datasets import load_dataset
-
-    wanted = named_data.HubSplit.parse(location)
-    commit = snapshot_of(wanted.repository, commits).commit
-    try:
-        return load_dataset(
-            wanted.repository.name, wanted.subset, split=wanted.split, revision=commit
-        )
-    except (OSError, ValueError) as error:
-        reason = str(error).strip().splitlines()[0]
-        raise UserError(
-            f"{location} did not load ({reason}). Check the name, or name a local file."
-        ) from error
 
 
 def find_saved_split(folder: Path, split: str) -> Path | None:
