@@ -3,7 +3,9 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import closing
 from functools import partial
+from http.client import HTTPConnection
 
 import fsspec
 import pytest
@@ -89,20 +91,11 @@ def hub(tmp_path_factory):
         yield stand_in
 
 
-@pytest.fixture
-def s3(monkeypatch):
-    """A real S3 server on loopback, with an empty bucket."""
+@pytest.fixture(scope="session")
+def _s3_url():
+    """The address of a real S3 server on loopback. It takes seconds to start, so tests share it."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    keys = {
-        "AWS_ACCESS_KEY_ID": "dummy",
-        "AWS_SECRET_ACCESS_KEY": "dummy",
-        "AWS_DEFAULT_REGION": "us-east-1",
-    }
-    for name, value in (
-        keys | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}", "AWS_EC2_METADATA_DISABLED": "true"}
-    ).items():
-        monkeypatch.setenv(name, value)
     server = subprocess.Popen(
         [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)],
         stderr=subprocess.DEVNULL,
@@ -113,10 +106,28 @@ def s3(monkeypatch):
                 if client.connect_ex(("127.0.0.1", port)) == 0:
                     break
             time.sleep(0.1)
-        system = fsspec.filesystem("s3", skip_instance_cache=True, use_listings_cache=False)
-        system.mkdir("bucket")
-        yield system
+        yield f"http://127.0.0.1:{port}"
     finally:
-        fsspec.get_filesystem_class("s3").clear_instance_cache()
         server.kill()
         server.wait()
+
+
+@pytest.fixture
+def s3(monkeypatch, _s3_url):
+    """A real S3 server on loopback, with an empty bucket."""
+    variables = {
+        "AWS_ACCESS_KEY_ID": "dummy",
+        "AWS_SECRET_ACCESS_KEY": "dummy",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_ENDPOINT_URL": _s3_url,
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with closing(HTTPConnection(_s3_url.removeprefix("http://"))) as connection:
+        connection.request("POST", "/moto-api/reset")
+        connection.getresponse().read()
+    system = fsspec.filesystem("s3", skip_instance_cache=True, use_listings_cache=False)
+    system.mkdir("bucket")
+    yield system
+    fsspec.get_filesystem_class("s3").clear_instance_cache()

@@ -9,15 +9,17 @@ import torch
 import transformers
 import yaml
 from helpers.hf_folders import edited
+from helpers.nodes import node_variables
 from helpers.processes import metrics
+from helpers.stored_runs import update_manifest
 from safetensors.torch import load_file
 
 NAME = "someone/tiny"
 LORA = "model_alignment_strategy.peft.lora_rank=2"
 
 
-def train(hub, zoo, run_dir, steps, *overrides):
-    return hub.command(
+def training(zoo, run_dir, steps, *overrides):
+    return (
         "train",
         zoo.config("llama"),
         f"model.pretrained={NAME}",
@@ -27,17 +29,22 @@ def train(hub, zoo, run_dir, steps, *overrides):
     )
 
 
+def train(hub, zoo, run_dir, steps, *overrides):
+    return hub.command(*training(zoo, run_dir, steps, *overrides))
+
+
 def losses(run_dir):
     return [record["reduced_train_loss"] for record in metrics(run_dir)]
 
 
-def move_on(hub, zoo):
+def move_on(hub, zoo, empties_caches=True):
     """Replace the model's weights, config and tokenizer, and go to a machine without caches."""
     weights = load_file(zoo.folder("llama") / "model.safetensors")
     doubled = {name: 2 * tensor for name, tensor in weights.items()}
     hub.push(NAME, edited(zoo, "llama", doubled, rms_norm_eps=0.01))
     hub.push(NAME, {"chat_template.jinja": "{{ 1 }}"})
-    hub.empty_caches()
+    if empties_caches:
+        hub.empty_caches()
 
 
 @pytest.fixture
@@ -51,6 +58,52 @@ def test_a_run_resumes_on_its_commit_after_the_model_has_moved_on(hub, zoo, firs
     move_on(hub, zoo)
     train(hub, zoo, "resumed", 3, LORA)
     assert losses("resumed") == losses("unbroken")
+
+
+@pytest.mark.slow
+def test_a_run_resumes_on_its_commit_after_the_data_has_moved_on(hub, zoo, first):
+    def push_rows(seed):
+        rows = "".join(json.dumps(row) + "\n" for row in zoo.rows("llama", seed=seed))
+        return hub.push("datasets/someone/set", {"train.jsonl": rows})
+
+    commit = push_rows(seed=0)
+    data = "data.train_dir=hub:someone/set:train"
+    train(hub, zoo, "unbroken", 3, data)
+    train(hub, zoo, "resumed", 2, data)
+    push_rows(seed=1)
+    hub.empty_caches()
+    assert f"someone/set@{commit}" in train(hub, zoo, "resumed", 3, data)
+    train(hub, zoo, "pinned", 3, f"data.train_dir=hub:someone/set@{commit}:train")
+    assert losses("resumed") == losses("pinned") == losses("unbroken")
+
+
+@pytest.mark.slow
+def test_a_run_that_recorded_no_commit_resumes_on_the_cached_one(hub, zoo, first):
+    train(hub, zoo, "unbroken", 3, LORA)
+    train(hub, zoo, "resumed", 2, LORA)
+    for path in Path("resumed").glob("checkpoints/*/state.json"):
+        state = json.loads(path.read_text())
+        state["settings"].pop("commits", None)
+        path.write_text(json.dumps(state))
+        update_manifest(path)
+    move_on(hub, zoo, empties_caches=False)
+    train(hub, zoo, "newer", 1)
+    hub.command("export", "resumed/checkpoints", "out")
+    train(hub, zoo, "resumed", 3, LORA)
+    assert losses("resumed") == losses("unbroken")
+
+
+@pytest.mark.slow
+def test_nodes_that_start_at_different_commits_train_the_first_nodes(hub, zoo, first):
+    words = training(zoo, "two", 2, "trainer.num_nodes=2", "trainer.devices=1")
+    first_node, second_node = node_variables(2)
+    early = hub.start(*words, env=second_node)
+    early.until(lambda: "model.safetensors" in hub.downloads())
+    move_on(hub, zoo)
+    late = hub.start(*words, env=first_node)
+    assert (late.wait().status, early.wait().status) == (0, 0), late.output + early.output
+    train(hub, zoo, "one", 2)
+    assert losses("two") == pytest.approx(losses("one"), rel=1e-4)
 
 
 def test_an_adapter_is_exported_over_its_own_commit(hub, zoo, first):

@@ -89,10 +89,10 @@ def _copy_with_new_paths(source, target, moves):
                 rewritten.append(path)
     for path in rewritten:
         if path.with_name("manifest.json").exists():
-            _update_manifest(path)
+            update_manifest(path)
 
 
-def _update_manifest(changed_file):
+def update_manifest(changed_file):
     path = changed_file.with_name("manifest.json")
     manifest = json.loads(path.read_text())
     content = changed_file.read_bytes()

@@ -7,7 +7,6 @@ A folder may be a stranger's, so its settings may name no code or URL. A config.
 user has named that file.
 """
 
-import glob
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -34,6 +33,7 @@ from loomtrain.run.directory import RunDirectory
 from loomtrain.run.lookup import continuing, going_on_from
 from loomtrain.run.stored import checkpoints_of, find_checkpoint, settings_in
 from loomtrain.run.untrusted import config_to_score
+from loomtrain.utils.globs import expand
 
 _FOLDERS = (Kind.RUN, Kind.CHECKPOINT, Kind.CHECKPOINTS, Kind.REMOTE)
 _RUN_DIR = "exp_manager.explicit_log_dir"
@@ -183,6 +183,6 @@ def _lacks_training_data(config: Config) -> bool:
     for location, _ in train_sources_of(config):
         if not Path(location).is_absolute() or os.path.lexists(location):
             continue
-        if not glob.glob(location, recursive=True):  # noqa: PTH207
+        if not expand(location):
             return True
     return False

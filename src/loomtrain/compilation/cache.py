@@ -10,6 +10,7 @@ import logging
 import os
 import tempfile
 import zipfile
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -130,7 +131,8 @@ class GraphCache:
             return
 
         logger.info(f"{self.folder / name} is corrupt, so its graph is compiled again.")
-        self.folder.remove(name)
+        with suppress(PermissionError):  # a shared cache may be read-only
+            self.folder.remove(name)
         if not self.folder.is_local:
             source.remove()
 

@@ -37,8 +37,8 @@ _VOCABULARY_FILES = (
     "spiece.model",
     "spm.model",
 )
-_OTHER_FILES = (
-    "merges.txt",
+_OTHER_FILES = (  # which any tokenizer may have
+    "tokenizer.json",
     SETTINGS,
     "special_tokens_map.json",
     "added_tokens.json",
@@ -200,8 +200,8 @@ def load_tokenizer(source: ModelSource) -> Tokenizer | None:
             )
         return _from_sentencepiece(location)
 
-    files = {}
-    for name in (*_VOCABULARY_FILES, *_OTHER_FILES):
+    files = {path.name: path for path in model_files(source, *_VOCABULARY_FILES, "merges.txt")}
+    for name in _OTHER_FILES:
         path = model_file(source, name)
         if path:
             files[name] = path
@@ -210,7 +210,7 @@ def load_tokenizer(source: ModelSource) -> Tokenizer | None:
     if files.keys() - {"config.json"} == {"tokenizer.model"}:
         return _from_sentencepiece(files["tokenizer.model"])
 
-    paths = [*files.values(), *_rarer_files(source)]
+    paths = [*files.values(), *model_files(source, *_RARER_FILES)]
     folder = paths[0].parent
     if isinstance(source, Snapshot):
         return _stored(paths, partial(_load_fetched, folder, source), variant=source.commit)
@@ -247,13 +247,6 @@ def _is_a_tokenizer(files: dict[str, Path]) -> bool:
     class_name = str(read_json(files[SETTINGS]).get("tokenizer_class"))
     tokenizer_class = getattr(transformers, class_name, None)
     return tokenizer_class is not None and not tokenizer_class.vocab_files_names
-
-
-def _rarer_files(source: ModelSource) -> list[Path]:
-    found: list[Path] = []
-    for pattern in _RARER_FILES:
-        found += model_files(source, pattern)
-    return sorted(found)
 
 
 def load_bpe(vocabulary: Path, merges: Path) -> Tokenizer:

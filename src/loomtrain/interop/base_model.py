@@ -7,6 +7,7 @@ from pathlib import Path
 
 from loomtrain import models
 from loomtrain.checkpoint.checkpoint import Checkpoint, OpenBase
+from loomtrain.checkpoint.commits import commits_of
 from loomtrain.checkpoint.meta import CheckpointMeta
 from loomtrain.collectives.group import ALONE, Group
 from loomtrain.errors import UserError
@@ -51,7 +52,7 @@ def _open_base(elsewhere: ModelSource | None, checkpoint: Folder, meta: Checkpoi
                 return _Base(pretrained)
 
     try:
-        source = model_source(base.source, meta.settings.commits)
+        source = model_source(base.source, commits_of(meta))
         pretrained = match_pretrained(source, model, keep_classifier=False)
     except UserError as error:
         is_gone = Path(base.source).is_absolute() and not Path(base.source).exists()

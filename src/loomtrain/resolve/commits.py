@@ -52,5 +52,6 @@ def _tokenizer_name(config: Config) -> str | None:
 
 def _data_sets(config: Config) -> list[Repository]:
     locations = [source.location for source in train_sources_of(config)]
-    locations += validation_sources_of(config).values()
+    if config.trainer.limit_val_batches:  # or else they are not read
+        locations += validation_sources_of(config).values()
     return [HubSplit.parse(each).repository for each in locations if each.startswith(HUB)]

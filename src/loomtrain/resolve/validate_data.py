@@ -1,6 +1,5 @@
 """Whether the files that a config names as its data and its tokenizer are there."""
 
-import glob
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
@@ -9,6 +8,7 @@ from loomtrain.config.schema import Config
 from loomtrain.config.values import shown
 from loomtrain.resolve.sources import train_sources_of, validation_sources_of
 from loomtrain.specs import named_data
+from loomtrain.utils.globs import expand
 
 
 def data_problems(
@@ -75,7 +75,7 @@ def _source_problems(key: str, location: str) -> Iterator[str]:
     if named_data.is_named(location):
         return
     path = Path(location)
-    if not path.exists() and not glob.glob(location, recursive=True):  # noqa: PTH207
+    if not path.exists() and not expand(location):
         yield (
             f"{key}={location} does not exist. Check the path; a Hub set is written hub:NAME:SPLIT."
         )

@@ -23,7 +23,7 @@ _OF_INITIAL_WEIGHTS = ("unmatched-weights", "head-replaced")
 
 
 def describe_training(run: RankRun) -> list[str]:
-    return [_model(run), _weights(run), _data(run), _optimizer(run)]
+    return [_model(run), _weights(run), *_commits(run), _data(run), _optimizer(run)]
 
 
 def without_those_of_initial_weights(notices: Iterable[Notice]) -> list[Notice]:
@@ -57,6 +57,12 @@ def _weights(run: RankRun) -> str:
     trainable = sum(weight.numel() for weight in whole_model.parameters() if weight.requires_grad)
     targets = lora.targets if isinstance(lora.targets, str) else ", ".join(lora.targets)
     return f"{origin}. LoRA of rank {lora.rank} adapts {targets}: {trainable:,} parameters train."
+
+
+def _commits(run: RankRun) -> list[str]:
+    """Name what is read from the Hub as a config would pin it."""
+    pins = [f"{each.repository.name}@{each.commit}" for each in run.config.commits.snapshots]
+    return [f"From the Hub: {', '.join(pins)}."] if pins else []
 
 
 def _data(run: RankRun) -> str:

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from loomtrain.checkpoint.commits import commits_of
 from loomtrain.checkpoint.meta import CheckpointMeta, read_meta
 from loomtrain.config import Config
 from loomtrain.config.run_settings import START_KEYS, RunSettings
@@ -30,8 +31,7 @@ from loomtrain.run.stored import (
     latest_readable,
     settings_in,
 )
-from loomtrain.utils.files import digest, file_digest
-from loomtrain.utils.hub import weight_files
+from loomtrain.utils.hub import has_weights
 from loomtrain.utils.storage import Folder
 
 _PRETRAINED = "model.pretrained"
@@ -71,7 +71,7 @@ def continuing(config: Config, remote: bool = False) -> Config:
     # A new run takes only what the weights need: the adapter's form, and the rows that they have
     # not seen.
     config = with_choices_of(config, command.in_todays_terms(parent.settings), among=ADAPTER_KEYS)
-    config = with_commits_of(config, parent.settings.commits, with_data=False)
+    config = with_commits_of(config, commits_of(parent), with_data=False)
     choices = replace(parent.choices, target_scale=None)
     return replace(config, kept=choices_to_keep(config, parent.settings, choices))
 
@@ -79,7 +79,7 @@ def continuing(config: Config, remote: bool = False) -> Config:
 def going_on_from(config: Config, meta: CheckpointMeta) -> Config:
     """Return the config with all that a checkpoint's run has chosen."""
     config = with_choices_of(config, Command(config).in_todays_terms(meta.settings))
-    config = with_commits_of(config, meta.settings.commits)
+    config = with_commits_of(config, commits_of(meta))
     return replace(config, kept=choices_to_keep(config, meta.settings, meta.choices))
 
 
@@ -192,11 +192,7 @@ def _has_moved(command: Command, run_dir: Path, stored: RunSettings) -> bool:
 def _is_base_of(source: str, meta: CheckpointMeta) -> bool:
     if meta.model.base is None or locate(source) is not Kind.MODEL:
         return False
-    try:
-        file_digests = [file_digest(path) for path in weight_files(Path(source))]
-    except UserError:
-        return False
-    return digest(file_digests) == meta.model.base.digest
+    return has_weights(Path(source), meta.model.base.digest)
 
 
 def _latest_checkpoint(directory: RunDirectory, remote: bool) -> CheckpointMeta | None:

@@ -5,7 +5,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from loomtrain.errors import UserError
-from loomtrain.utils.hub_client import fetch, file_names, snapshot_of
+from loomtrain.utils.files import digest, file_digest
+from loomtrain.utils.hub_client import fetch, known_file_names, snapshot_of
 from loomtrain.utils.repositories import NO_COMMITS, Commits, Repository, Snapshot
 
 ModelSource = Path | Snapshot
@@ -43,16 +44,20 @@ def model_file(source: ModelSource, name: str) -> Path | None:
     return path if path.is_file() else None
 
 
-def model_files(source: ModelSource, pattern: str) -> list[Path]:
-    """Return a model's files that match a pattern, in which `*` does not stand for a slash."""
+def model_files(source: ModelSource, *patterns: str) -> list[Path]:
+    """Return a model's files that match some patterns, in which `*` does not stand for a slash.
+
+    Without the Hub, one that the cache knows nothing of is left out. So ask `model_file` for any
+    file whose absence would change a result in silence.
+    """
     if not isinstance(source, Snapshot):
-        return sorted(filter(Path.is_file, Path(source).glob(pattern)))
-    paths = [
-        fetch(source, name)
-        for name in file_names(source)
-        if PurePosixPath("/", name).match(f"/{pattern}")
-    ]
-    return sorted(path for path in paths if path)
+        matches = [path for pattern in patterns for path in sorted(Path(source).glob(pattern))]
+        return [path for path in matches if path.is_file()]
+    paths = []
+    for name in known_file_names(source):
+        if any(PurePosixPath("/", name).match(f"/{pattern}") for pattern in patterns):
+            paths.append(fetch(source, name))
+    return [path for path in paths if path]
 
 
 def whole_model(source: ModelSource) -> Path:
@@ -60,19 +65,21 @@ def whole_model(source: ModelSource) -> Path:
     if not isinstance(source, Snapshot):
         return source
     weight_files(source)
-    fetch(source, "generation_config.json")
     config = fetch(source, "config.json")
     if config is None:
         raise UserError(f"{source} has no config.json. Name a model that has one.")
+    class_names = read_json(config).get("architectures") or []
+    if any(str(name).endswith(("ForCausalLM", "LMHeadModel")) for name in class_names):
+        fetch(source, "generation_config.json")  # which `transformers` caches only for these
     return config.parent
 
 
 def refuse_adapter(source: ModelSource) -> None:
     """Refuse a PEFT adapter. `transformers` would apply it, and we would train without it."""
-    adapter_config = model_file(source, "adapter_config.json")
-    if adapter_config is None:
+    adapter_configs = model_files(source, "adapter_config.json")
+    if not adapter_configs:
         return
-    adapter = adapter_config.parent
+    adapter = adapter_configs[0].parent
     is_our_export = (adapter / "model_config.json").is_file()
     for merged in (adapter.parent / "model", adapter.parent):
         if is_our_export and (merged / "config.json").is_file():
@@ -124,6 +131,14 @@ def weight_files(source: ModelSource) -> dict[Path, list[str]]:
             )
         files[shard] = tensors_by_file[name]
     return files
+
+
+def has_weights(folder: Path, weights_digest: str) -> bool:
+    """Tell whether a folder's weights are those whose hash a checkpoint has stored."""
+    try:
+        return digest([file_digest(path) for path in weight_files(folder)]) == weights_digest
+    except UserError:
+        return False
 
 
 def _weights_or_index(source: ModelSource) -> Path:

@@ -6,12 +6,13 @@ The client is imported late: that is slow, and local files do not need it.
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
-from http import HTTPStatus
 from pathlib import Path
 from typing import Any, TypeVar
 
 from loomtrain.errors import UserError
+from loomtrain.utils.hub_errors import advice_for, is_busy, reason_of, response_in
 from loomtrain.utils.repositories import Commits, Repository, Snapshot
 
 logger = logging.getLogger(__name__)
@@ -59,10 +60,9 @@ def fetch(snapshot: Snapshot, name: str) -> Path | None:
     """Return a file, or None if the commit is known to have none of that name."""
     import huggingface_hub as hub
 
-    repository = snapshot.repository
-    where: dict[str, Any] = {"repo_type": repository.kind, "revision": snapshot.commit}
-    with _fetching(snapshot, name):
-        in_cache = hub.try_to_load_from_cache(repository.name, name, **where)
+    repository = snapshot.repository.name
+    try:
+        in_cache = hub.try_to_load_from_cache(repository, name, **_at(snapshot))
         if isinstance(in_cache, str):
             return Path(in_cache)
         if in_cache is not None:  # the cache knows that there is no such file
@@ -70,43 +70,66 @@ def fetch(snapshot: Snapshot, name: str) -> Path | None:
         # The listing says what exists, since the client takes a mirror's 404 for a lost connection.
         if name not in _listing(snapshot):
             return None
-        return Path(hub.hf_hub_download(repository.name, name, **where))
+        return Path(hub.hf_hub_download(repository, name, **_at(snapshot)))
+    except Exception as error:  # the client lets its HTTP library's errors through
+        raise _not_given(snapshot, name, error) from error
 
 
-def file_names(snapshot: Snapshot) -> list[str]:
-    """List a commit's files, by their relative paths."""
-    with _fetching(snapshot, "list of files"):
+def known_file_names(snapshot: Snapshot) -> list[str]:
+    """List a commit's files, or the cached ones if neither the Hub nor the cache has the list."""
+    try:
         return _listing(snapshot)
+    except Exception as error:
+        folder = _folder_in_cache(snapshot)
+        if not folder.is_dir():
+            raise _not_given(snapshot, "the list of files", error) from error
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*"))
+
+
+def cached_snapshots(repository: Repository) -> list[tuple[Snapshot, Path]]:
+    """List the commits of which the cache has files, newest first, each with its folder."""
+    folders = _snapshots_in_cache(repository).glob("[0-9a-f]" * 40)
+    newest_first = sorted(folders, key=lambda folder: folder.stat().st_mtime, reverse=True)
+    return [(Snapshot(repository, folder.name), folder) for folder in newest_first]
 
 
 def _listing(snapshot: Snapshot) -> list[str]:
     import huggingface_hub as hub
 
-    name = snapshot.repository.name
-    where: dict[str, Any] = {"repo_type": snapshot.repository.kind, "revision": snapshot.commit}
+    repository = snapshot.repository.name
     with suppress(hub.errors.CachedRepoTreeNotFoundError):
-        return [file.path for file in hub.get_cached_repo_tree(name, **where)]
+        return sorted(file.path for file in hub.get_cached_repo_tree(repository, **_at(snapshot)))
 
-    # Only a download puts the listing into the client's cache, and a download hides why the Hub
-    # gave none. So the listing is first asked for by itself.
-    entries = hub.HfApi().list_repo_tree(name, recursive=True, **where)
-    names = [entry.path for entry in entries if isinstance(entry, hub.RepoFile)]
-    with suppress(OSError), hub.utils.disable_progress_bars():  # the cache may be read-only
-        hub.snapshot_download(name, allow_patterns=[], **where)
-    return names
+    description: Any = patiently(partial(hub.HfApi().repo_info, repository, **_at(snapshot)))
+    # A download of no files puts the listing into the client's cache, unless that is read-only.
+    with suppress(OSError), _time_limit(), hub.utils.disable_progress_bars():
+        hub.snapshot_download(repository, allow_patterns=[], **_at(snapshot))
+    return sorted(file.rfilename for file in description.siblings or ())
 
 
-@contextmanager
-def _fetching(snapshot: Snapshot, what: str) -> Iterator[None]:
-    try:
-        with _time_limit():
-            yield
-    except Exception as error:  # the client lets its HTTP library's errors through
-        pinned = Repository(snapshot.repository.name, snapshot.commit, snapshot.repository.kind)
-        raise UserError(
-            f"{snapshot} may have a {what} that is not in the cache, and the Hub did not give it "
-            f"({reason_of(error)}). {advice_for(error, pinned)}"
-        ) from error
+def _at(snapshot: Snapshot) -> dict[str, Any]:
+    """Return the arguments with which the client's functions read that commit."""
+    return {"repo_type": snapshot.repository.kind, "revision": snapshot.commit}
+
+
+def _folder_in_cache(snapshot: Snapshot) -> Path:
+    return _snapshots_in_cache(snapshot.repository) / snapshot.commit
+
+
+def _snapshots_in_cache(repository: Repository) -> Path:
+    """Return the folder that has one for each commit, in the cache's documented layout."""
+    import huggingface_hub as hub
+
+    name = f"{repository.kind}s/{repository.name}".replace("/", "--")
+    return Path(hub.constants.HF_HUB_CACHE, name, "snapshots")
+
+
+def _not_given(snapshot: Snapshot, what: str, error: Exception) -> UserError:
+    pinned = replace(snapshot.repository, revision=snapshot.commit)
+    return UserError(
+        f"The cache lacks {what} of {snapshot}, and the Hub did not give it "
+        f"({reason_of(error)}). {advice_for(error, pinned)}"
+    )
 
 
 def patiently(ask: Callable[[], T]) -> T:
@@ -120,8 +143,8 @@ def patiently(ask: Callable[[], T]) -> T:
         try:
             return ask()
         except Exception as error:
-            response = _response_in(error)
-            if response is None or not _is_busy(response.status_code):
+            response = response_in(error)
+            if response is None or not is_busy(response.status_code):
                 raise
         request = response.request
         hub.utils.http_backoff(
@@ -146,65 +169,3 @@ def _time_limit() -> Iterator[None]:
         yield
     finally:
         hooks.remove(limit)
-
-
-def reason_of(error: BaseException) -> str:
-    """Return on one line what the server has said, or else all that the library says."""
-    response = _response_in(error)
-    if response is None:
-        return " ".join(str(error).split()).removesuffix(".") or type(error).__name__
-    status = f"{response.status_code} {response.reason_phrase}"
-    message = response.headers.get("X-Error-Message") or _http_error_in(error).server_message
-    return f"{status}: {message.removesuffix('.')}" if message else status
-
-
-def advice_for(error: BaseException, repository: Repository) -> str:
-    """Say what to do about a request that has failed."""
-    import huggingface_hub as hub
-
-    response = _response_in(error)
-    if isinstance(error, hub.errors.HFValidationError):
-        return "Check the name."
-    if isinstance(error, hub.errors.RevisionNotFoundError):
-        return "Name a branch, a tag or a commit that it has."
-    if response is None or _is_busy(response.status_code):
-        return f"Try again, or run `{_filling_command(repository)}` where the Hub can be reached."
-    if response.status_code == HTTPStatus.FORBIDDEN:
-        return "Ask for access on its page, and check that your token may read it."
-    return "Check the name; a private or gated one needs `hf auth login`."
-
-
-def is_about_the_hub(error: BaseException) -> bool:
-    """Tell whether the Hub has refused or was out of reach, and did not send something unusable."""
-    import huggingface_hub as hub
-
-    out_of_reach = (ConnectionError, hub.errors.LocalEntryNotFoundError, hub.utils.httpx.HTTPError)
-    return isinstance(error, out_of_reach) or _response_in(error) is not None
-
-
-def _filling_command(repository: Repository) -> str:
-    """Return a command that puts the repository into the cache."""
-    if repository.kind == "dataset":
-        return "loomtrain prepare"
-    command = f"hf download {repository.name}"
-    if repository.revision:
-        command += f" --revision {repository.revision}"
-    return command
-
-
-def _is_busy(status: int) -> bool:
-    return status == HTTPStatus.TOO_MANY_REQUESTS or status >= HTTPStatus.INTERNAL_SERVER_ERROR
-
-
-def _response_in(error: BaseException) -> Any:
-    http_error = _http_error_in(error)
-    return http_error.response if http_error else None
-
-
-def _http_error_in(error: BaseException | None) -> Any:
-    """Find the server's refusal, which the libraries wrap in errors of their own."""
-    import huggingface_hub as hub
-
-    while error is not None and not isinstance(error, hub.errors.HfHubHTTPError):
-        error = error.__cause__
-    return error

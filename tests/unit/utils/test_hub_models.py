@@ -3,9 +3,11 @@
 import json
 import threading
 import time
+from pathlib import Path
 
 import huggingface_hub
 import pytest
+import transformers
 from helpers.hf_folders import assert_same_logits, edited
 from helpers.one_device import inputs_of
 from helpers.zoo import load
@@ -13,7 +15,9 @@ from safetensors.torch import load_file
 
 from loomtrain import UserError, load_config
 from loomtrain.config.run_settings import RunSettings, fingerprint
+from loomtrain.data.tokenizer import load_tokenizer
 from loomtrain.run.spec import make_run_spec
+from loomtrain.utils.hub import model_source, weight_files
 from loomtrain.utils.repositories import Commits
 
 NAME = "someone/tiny"
@@ -152,13 +156,26 @@ def test_a_model_from_hf_download_works_offline(hub, zoo, first):
     assert_is_the_model_in(zoo.folder("llama"), zoo)
 
 
+def cache_with_transformers():
+    transformers.AutoTokenizer.from_pretrained(NAME)
+    transformers.AutoModelForCausalLM.from_pretrained(NAME)
+
+
+@pytest.mark.parametrize("outage", ["go_offline", "stop"])
+def test_a_model_that_transformers_has_cached_needs_no_hub(hub, zoo, first, waits, outage):
+    cache_with_transformers()
+    getattr(hub, outage)()
+    assert_is_the_model_in(zoo.folder("llama"), zoo)
+    assert not waits
+
+
 @pytest.mark.parametrize("name", ["generation_config.json", "chat_template.jinja"])
-def test_a_file_that_cannot_be_fetched_does_not_count_as_absent(hub, zoo, first, waits, name):
+def test_a_file_that_cannot_be_fetched_does_not_count_as_absent(hub, zoo, first, name):
     hub.push(NAME, {"generation_config.json": STOPS, "chat_template.jinja": TEMPLATE})
-    for other in hub.commits[NAME, hub.branches[NAME, "main"]].keys() - {name}:
-        huggingface_hub.hf_hub_download(NAME, other)
+    cache_with_transformers()
+    Path(huggingface_hub.try_to_load_from_cache(NAME, name)).unlink()
     hub.stop()
-    with pytest.raises(UserError, match=f"hf download {NAME}"):
+    with pytest.raises(UserError, match=f"lacks {name}.*hf download {NAME}"):
         spec_of(zoo)
 
 
@@ -171,14 +188,14 @@ def test_a_busy_hub_is_asked_again_when_it_says(hub, zoo, first, waits, status, 
     assert min(waits) >= 20
 
 
-@pytest.mark.parametrize("path", ["", "/tree/"])
-def test_a_hub_that_never_answers_is_given_up(hub, zoo, first, waits, monkeypatch, path):
+@pytest.mark.parametrize("is_pinned", [False, True])
+def test_a_hub_that_never_answers_is_given_up(hub, zoo, first, waits, monkeypatch, is_pinned):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 0.05)
-    hub.stall(path)
+    hub.stall()
     rescue = threading.Timer(20, hub.stop)
     rescue.start()
     with pytest.raises(UserError, match="timed out"):
-        config_of(zoo)
+        config_of(zoo, f"{NAME}@{first}" if is_pinned else NAME)
     rescue.cancel()
 
 
@@ -208,3 +225,18 @@ def test_a_model_that_is_not_cached_is_refused_without_the_hub(hub, zoo, first):
     hub.stop()
     with pytest.raises(UserError, match=f"hf download {NAME}"):
         config_of(zoo)
+
+
+@pytest.mark.slow
+@pytest.mark.network
+@pytest.mark.parametrize(
+    "name", ["sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+)
+def test_a_real_model_has_the_files_that_transformers_loads(name):
+    source = model_source(name)
+    ours = load_tokenizer(source).hf
+    theirs = transformers.AutoTokenizer.from_pretrained(name)
+    text = "The tea is in the teapot, isn't it? 1,024 你好"
+    assert (ours(text), ours.chat_template) == (theirs(text), theirs.chat_template)
+    weights = huggingface_hub.hf_hub_download(name, "model.safetensors")
+    assert list(weight_files(source)) == [Path(weights)]

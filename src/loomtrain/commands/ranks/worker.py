@@ -8,6 +8,7 @@ import torch
 
 from loomtrain.commands import auto_layout
 from loomtrain.commands.auto_layout import LayoutChoice, LayoutNote
+from loomtrain.commands.ranks.same_commits import at_first_ranks_commits
 from loomtrain.config import Config
 from loomtrain.devices.base import Device
 from loomtrain.engine.build import build
@@ -88,11 +89,13 @@ def explain_out_of_memory(
 
 
 def _build_run(job: Job, config: Config, rank: ConnectedRank) -> RankRun:
+    spec = at_first_ranks_commits(job.spec, rank)
+    config = replace(config, commits=spec.config.commits)
     device = job.device.setup(rank.env.local_rank, rank.env.local_ranks)
     layout = layout_of(config, rank.env.ranks)
-    kv_heads = job.spec.architecture.kv_heads
+    kv_heads = spec.architecture.kv_heads
     mesh = Mesh(layout, rank.number, device, kv_heads, config.trainer.hang_timeout)
-    return build(replace(job.spec, config=config), mesh)
+    return build(replace(spec, config=config), mesh)
 
 
 def _is_out_of_memory(error: Exception) -> bool:

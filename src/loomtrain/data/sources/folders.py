@@ -16,6 +16,7 @@ import yaml
 
 from loomtrain.data.sources.readers import lines
 from loomtrain.errors import UserError, short_list
+from loomtrain.utils.globs import expand
 
 HELD_OUT = ("validation", "test")
 
@@ -68,8 +69,7 @@ def _refuse_listing(error: OSError) -> None:
 
 def matches(pattern: str) -> list[Path]:
     """Return the files that a glob matches, in order."""
-    names = sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207
-    return [Path(name) for name in names if not Path(name).is_dir()]
+    return [path for path in expand(pattern) if not path.is_dir()]
 
 
 def describes_data(path: Path) -> bool:

@@ -16,7 +16,7 @@ from huggingface_hub import DatasetCard
 
 from loomtrain.errors import UserError, short_list
 from loomtrain.specs.named_data import HubSplit
-from loomtrain.utils import hub_client
+from loomtrain.utils import hub_client, hub_errors
 from loomtrain.utils.files import digest
 from loomtrain.utils.repositories import Commits, Snapshot
 
@@ -101,7 +101,7 @@ def _builder(wanted: HubSplit, snapshot: Snapshot, folder: Path) -> datasets.Dat
 
 def _explained(error: Exception, wanted: HubSplit) -> str:
     """Return the reason for a failure in brackets, and then what to do."""
-    reason = hub_client.reason_of(error)
+    reason = hub_errors.reason_of(error)
     if "scripts are no longer supported" in reason:
         converted = replace(wanted.repository, revision=_PARQUET_BRANCH)
         return (
@@ -109,7 +109,9 @@ def _explained(error: Exception, wanted: HubSplit) -> str:
             f"{replace(wanted, repository=converted)}."
         )
     if isinstance(error, datasets.exceptions.DatasetGenerationError) and error.__cause__:
-        reason += f": {hub_client.reason_of(error.__cause__)}"
-    if hub_client.is_about_the_hub(error):
-        return f"({reason}). {hub_client.advice_for(error, wanted.repository)}"
+        reason += f": {hub_errors.reason_of(error.__cause__)}"
+    if isinstance(error, datasets.exceptions.DatasetNotFoundError):  # which says what to do
+        return f"({reason})."
+    if hub_errors.is_about_the_hub(error):
+        return f"({reason}). {hub_errors.advice_for(error, wanted.repository)}"
     return f"({reason}). Download its files, and name those."

@@ -1,6 +1,5 @@
 """Where rows come from: files, a `save_to_disk` folder, or a Hub data set."""
 
-import glob
 import os
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
@@ -17,6 +16,7 @@ from loomtrain.data.sources.row import Row
 from loomtrain.errors import UserError, short_list
 from loomtrain.specs import named_data
 from loomtrain.utils.files import file_digest
+from loomtrain.utils.globs import expand
 from loomtrain.utils.repositories import NO_COMMITS, Commits
 from loomtrain.utils.rng import derive_seed
 
@@ -102,7 +102,9 @@ class Source:
     def dataset(self) -> "Dataset | None":
         """The data set, if the rows come through `datasets` and not from files that we read."""
         if self.location.startswith(named_data.HUB):
-            return named.load_from_hub(self.location, self.commits)
+            from loomtrain.data.sources import hub_splits  # `datasets` is slow to load
+
+            return hub_splits.load_from_hub(self.location, self.commits)
         if self.saved_folder:
             return named.load_saved(self.saved_folder)
         return None
@@ -208,7 +210,7 @@ def _in_parts(files: list[Path]) -> list[list[Path]]:
 
 
 def _is_on_disk(location: str) -> bool:
-    return Path(location).exists() or bool(glob.glob(location, recursive=True))  # noqa: PTH207
+    return Path(location).exists() or bool(expand(location))
 
 
 def _identity(file: Path) -> tuple[int, int]:

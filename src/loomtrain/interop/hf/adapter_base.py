@@ -10,6 +10,7 @@ from pathlib import Path
 
 from loomtrain import models
 from loomtrain.checkpoint.checkpoint import Checkpoint
+from loomtrain.checkpoint.commits import commits_of
 from loomtrain.config.run_settings import SOURCE
 from loomtrain.errors import UserError
 from loomtrain.interop.hf.load import Pretrained, match_pretrained
@@ -35,7 +36,7 @@ def find_base(checkpoint: Checkpoint, model: Model) -> Pretrained | None:
     if not name:
         return None
     try:
-        source = model_source(name, checkpoint.meta.settings.commits)
+        source = model_source(name, commits_of(checkpoint.meta))
         base = match_pretrained(source, model, keep_classifier=False)
     except UserError:  # it is gone, or is NxDT's
         return None

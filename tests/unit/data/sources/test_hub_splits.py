@@ -172,10 +172,11 @@ def test_a_missing_split_is_refused_before_any_download(hub, first):
     assert hub.downloads() == {"README.md"}
 
 
-def test_a_gated_data_set_gives_the_servers_reason(hub, first):
+@pytest.mark.parametrize(("path", "told"), [("set.py", "ask for access"), (".jsonl", "a review")])
+def test_a_gated_data_set_gives_the_reason(hub, first, path, told):
     reason = "Your request is awaiting a review"
-    hub.fail("/resolve/", 403, headers={"X-Error-Code": "GatedRepo", "X-Error-Message": reason})
-    with pytest.raises(UserError, match=reason):
+    hub.fail(path, 403, headers={"X-Error-Code": "GatedRepo", "X-Error-Message": reason})
+    with pytest.raises(UserError, match=told):
         texts(TEST)
 
 
