@@ -7,6 +7,7 @@ from loomtrain import CustomTask, Head, Loss, Metric
 
 class Ordinal(CustomTask):
     head = Head.CLASSIFICATION
+    problem_type = "multi_label_classification"  # each output is its own yes or no
     metrics = {"error": Metric("mean error in stars", "min")}
 
     def __init__(self, *args, stars=5):

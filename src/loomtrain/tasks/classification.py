@@ -10,8 +10,8 @@ from loomtrain.specs.tasks import CLASSIFICATION, DeclaredTask
 from loomtrain.tasks.labelled.cells import label_column
 from loomtrain.tasks.labelled.class_objective import ClassCounts, ClassObjective
 from loomtrain.tasks.labelled.class_reader import ClassReader, LabelledCache
-from loomtrain.tasks.labelled.classes import Classes, LabelNames
-from loomtrain.tasks.labelled.labels import LabelNumbering, LabelSummary
+from loomtrain.tasks.labelled.classes import LabelNames
+from loomtrain.tasks.labelled.labels import LabelNumbering, LabelSpelling, LabelSummary
 from loomtrain.tasks.labelled.pooling import Pooling
 from loomtrain.tasks.labelled.texts import Cells, TextSummary, read_texts
 from loomtrain.tasks.objective import ExampleKey, Loss
@@ -22,6 +22,7 @@ from loomtrain.tasks.reading.options import Options
 class ClassOptions(Options):
     label_column: str
     label_names: LabelNames
+    merge_numeric_labels: bool | None
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,10 @@ class _ClassAnswers:
 
     summary_class = ClassSummary
 
-    def __init__(self, options: ClassOptions) -> None:
-        self.options = options
-        self.columns = (options.label_column,)
-        self._numbering = LabelNumbering(options.label_column, options.label_names)
+    def __init__(self, column: str, data: Data) -> None:
+        self.options = ClassOptions(column, data.label_names, data.merge_numeric_labels)
+        self.columns = (column,)
+        self._numbering = LabelNumbering(column, LabelSpelling.of(data))
 
     def encode(self, row: Row) -> Cells:
         label = self._numbering.value(row)
@@ -52,8 +53,8 @@ class ClassificationReader(ClassReader):
 
     def read_labelled(self, source: Source) -> LabelledCache:
         data = self.config.data
-        options = ClassOptions(label_column(source.first(), data.label_column), data.label_names)
-        cache, summary = read_texts(self, source, _ClassAnswers(options))
+        column = label_column(source.first(), data.label_column)
+        cache, summary = read_texts(self, source, _ClassAnswers(column, data))
         return LabelledCache(cache, summary.labels)
 
 
@@ -79,11 +80,3 @@ class Classification(ClassObjective, DeclaredTask):
             "f1": counts.weighted_f1(),
             "macro_f1": counts.macro_f1(),
         }
-
-
-def label_of(row: Row, data: Data, classes: Classes) -> str | None:
-    """Return a row's own label, if it has one, as a model with those classes names it."""
-    numbering = LabelNumbering(label_column(row, data.label_column), data.label_names)
-    if not numbering.is_in(row):
-        return None
-    return numbering.name_among(classes, row, numbering.value(row))

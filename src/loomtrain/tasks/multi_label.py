@@ -8,15 +8,14 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from loomtrain.config import Config
-from loomtrain.config.schema import Data
-from loomtrain.data import Columns, MicroBatch, Row, Sequence, Source
+from loomtrain.data import Columns, MicroBatch, Sequence, Source
 from loomtrain.errors import UserError
 from loomtrain.specs.families.architecture import Architecture
 from loomtrain.tasks.labelled.cells import label_columns
 from loomtrain.tasks.labelled.class_objective import ClassCounts, ClassObjective
 from loomtrain.tasks.labelled.class_reader import ClassReader, LabelledCache
 from loomtrain.tasks.labelled.classes import Classes
-from loomtrain.tasks.labelled.label_sets import LabelSets
+from loomtrain.tasks.labelled.label_sets import ROWS_TO_JUDGE, LabelSets
 from loomtrain.tasks.labelled.labels import LabelSummary
 from loomtrain.tasks.labelled.pooling import Pooling
 from loomtrain.tasks.labelled.texts import read_texts
@@ -24,7 +23,6 @@ from loomtrain.tasks.objective import ExampleKey, Loss
 from loomtrain.tasks.prepared import PreparedData
 
 _OTHER_SEPARATORS = ("/", "+", "&", " ")
-_ROWS_TO_JUDGE = 100  # from which the form of a source's labels is told
 
 
 class MultiLabelReader(ClassReader):
@@ -32,7 +30,7 @@ class MultiLabelReader(ClassReader):
 
     def read_labelled(self, source: Source) -> LabelledCache:
         whole = source.unselected  # the trained and the held-out rows of a file must be read alike
-        first_rows = [whole.first(), *islice(whole.rows(), 1, _ROWS_TO_JUDGE)]
+        first_rows = [whole.first(), *islice(whole.rows(), 1, ROWS_TO_JUDGE)]
         label_sets = LabelSets(first_rows, self.config.data, len(self._known_classes(whole)))
         cache, summary = read_texts(self, source, label_sets)
 
@@ -119,18 +117,3 @@ class MultiLabel(ClassObjective):
 
     def describe_answer(self, row: Columns, sequence: Sequence) -> str:
         return ", ".join(self.classes[index] for index in np.unique(row["label"]))
-
-
-def label_of(row: Row, data: Data, classes: Classes) -> list[str] | None:
-    """Return a row's own labels as a model with those classes names them, and in its order."""
-    if not all(row.column(column) for column in label_columns(row, data.label_column)):
-        return None
-    label_sets = LabelSets([row], data, len(classes))
-    names = [
-        label_sets.numbering.name_among(classes, row, mention.label)
-        for mention in label_sets.mentions(row)
-        if mention.is_present
-    ]
-    known = [name for name in classes if name in names]
-    unknown = [name for name in dict.fromkeys(names) if name not in classes]
-    return known + unknown

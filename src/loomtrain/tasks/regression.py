@@ -6,27 +6,27 @@ import numpy as np
 from torch import Tensor
 
 from loomtrain.config import Config
-from loomtrain.config.schema import Data
-from loomtrain.data import Columns, Location, MicroBatch, Row, Rows, Sequence, Source, Tokenizer
+from loomtrain.data import Columns, Location, MicroBatch, Rows, Sequence, Source, Tokenizer
 from loomtrain.data.transfer import to_device
 from loomtrain.errors import UserError
 from loomtrain.resolve.architecture import ModelNeeds
 from loomtrain.specs.data_choices import DataChoices
 from loomtrain.specs.families.architecture import Architecture
 from loomtrain.specs.target_scale import TargetScale
-from loomtrain.tasks.labelled.cells import LABEL_COLUMN, label_columns
+from loomtrain.tasks.labelled.cells import label_columns
 from loomtrain.tasks.labelled.classes import is_unnamed
 from loomtrain.tasks.labelled.pooling import Pooling
 from loomtrain.tasks.labelled.reader import LabelledReader
-from loomtrain.tasks.labelled.targets import TargetAnswers, fit_scale, target_in
+from loomtrain.tasks.labelled.targets import TargetAnswers, TargetOptions, TargetSummary, fit_scale
 from loomtrain.tasks.labelled.texts import read_texts
 from loomtrain.tasks.objective import ExampleKey, Loss, Objective, describe_numbers
 from loomtrain.tasks.prepared import LabelStats, PreparedData
 
 _ROWS_FOR_CENTER = 1000
 _ROUNDING = 1e-6  # a variance below this share of the mean square is lost in fp32 sums
-# The errors, and the moments of the predictions x and the targets y.
-_SUMS = ("absolute", "squared", "x", "y", "xx", "yy", "xy")
+# The errors, and the moments of the predictions and the targets. x and y are those two around the
+# targets' center, and z is the predictions around 0.
+_SUMS = ("absolute", "squared", "x", "y", "z", "xx", "yy", "zz", "xy", "zy")
 
 
 class RegressionReader(LabelledReader):
@@ -38,6 +38,7 @@ class RegressionReader(LabelledReader):
         # The first source that has rows settles both.
         self._columns = (setting,) if isinstance(setting, str) else setting
         self._center: np.ndarray | None = None
+        self._usual_mark: str | None = None  # the decimal mark of the first source that shows one
 
     def read(self, sources: list[Source]) -> list[Rows]:
         return [self._read_source(source) for source in sources]
@@ -59,8 +60,11 @@ class RegressionReader(LabelledReader):
         )
 
     def _read_source(self, source: Source) -> Rows:
-        columns = label_columns(source.first(), self.config.data.label_column)
-        cache, summary = read_texts(self, source, TargetAnswers(columns))
+        data = self.config.data
+        columns = label_columns(source.first(), data.label_column)
+        options = TargetOptions(columns, data.decimal_mark, self._usual_mark)
+        cache, summary = read_texts(self, source, TargetAnswers(options, source))
+        self._note_decimal_marks(summary, source)
         if summary.row_of_totals:
             self._refuse_totals(summary.row_of_totals, source)
         if self._center is None and len(cache):
@@ -69,6 +73,17 @@ class RegressionReader(LabelledReader):
             sample = [cache[index]["values"] for index in range(0, len(cache), stride)]
             self._center = np.stack(sample).mean(0)
         return cache
+
+    def _note_decimal_marks(self, summary: TargetSummary, source: Source) -> None:
+        if self._usual_mark is None and len(summary.decimal_marks) == 1:
+            [self._usual_mark] = summary.decimal_marks
+        if summary.thousands:
+            digits = summary.thousands.replace(".", "").replace(",", "")
+            self.findings.tell(
+                "thousands",
+                f"In {source.location}, {summary.thousands} is read as {digits}, since other numbers "
+                "have the other mark before their decimals. To change that, set data.decimal_mark.",
+            )
 
     def _refuse_totals(self, location: Location, source: Source) -> None:
         run_began_with_it = self.config.tolerates_data_mistakes and source.split == "train"
@@ -122,7 +137,7 @@ class Regression(Objective):
         self.target_size = len(architecture.labels)
         self.sum_shapes = dict.fromkeys(_SUMS, (self.target_size,))
         # Moments are taken around this, since sums of squares around 0 would lose their variance
-        # to rounding.
+        # to rounding. A head that has not learned the targets' size may predict nearer to 0.
         self._center = np.zeros(self.target_size, np.float32)
         if data.stats.target_center is not None:
             self._center = self._standardized(data.stats.target_center)
@@ -136,17 +151,23 @@ class Regression(Objective):
         errors = outputs.float() - batch.targets
         squared = errors.square()
         center = to_device(self._center, outputs.device)
-        x = outputs.detach().float() - center
+        z = outputs.detach().float()
+        x = z - center
         y = batch.targets - center
         moments = {"x": x, "y": y, "xx": x * x, "yy": y * y, "xy": x * y}
+        moments |= {"z": z, "zz": z * z, "zy": z * y}
         return Loss.of(batch, squared.mean(1), absolute=errors.abs(), squared=squared, **moments)
 
     def compute_metrics(self, loss: Loss) -> dict[str, float]:
         """Average each score over the targets. One that constant values leave undefined is 0."""
         means = {name: total / loss.count for name, total in loss.sums.items()}
-        x_variance = _variance(means["x"], means["xx"])
+        nearer_to_zero = means["zz"] < means["xx"]
+        x = np.where(nearer_to_zero, means["z"], means["x"])
+        xx = np.where(nearer_to_zero, means["zz"], means["xx"])
+        xy = np.where(nearer_to_zero, means["zy"], means["xy"])
+        x_variance = _variance(x, xx)
         y_variance = _variance(means["y"], means["yy"])
-        covariance = means["xy"] - means["x"] * means["y"]
+        covariance = xy - x * means["y"]
 
         pearson = covariance / np.sqrt(x_variance * y_variance)
         r2 = np.where(np.isfinite(y_variance), 1 - means["squared"] / y_variance, 0)
@@ -174,13 +195,3 @@ def _variance(mean: np.ndarray, mean_square: np.ndarray) -> np.ndarray:
     """Return each variance, or infinity for one that is too small to tell from 0."""
     variance = mean_square - mean**2
     return np.where(variance > _ROUNDING * mean_square, variance, np.inf)
-
-
-def label_of(row: Row, data: Data) -> float | list[float] | None:
-    """Return a row's own target, or its several targets, if it has them all."""
-    columns = label_columns(row, data.label_column)
-    for column in columns:
-        if not row.column(column) or row.get(column, LABEL_COLUMN) == "":
-            return None
-    targets = [target_in(row, column) for column in columns]
-    return targets if len(targets) > 1 else targets[0]

@@ -8,30 +8,32 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from loomtrain.config import Config
-from loomtrain.config.schema import Data
 from loomtrain.data import IGNORE, Columns, MicroBatch, Row, Rows, Sequence, Source, Tokenizer
 from loomtrain.data.sources.conll import sentences
 from loomtrain.data.token_cache import Tally, TokenCache
 from loomtrain.data.tokenized import TOKEN_COLUMNS
 from loomtrain.errors import UserError, short_list
 from loomtrain.specs.families.architecture import Architecture
-from loomtrain.tasks.labelled.cells import label_column
+from loomtrain.tasks.inputs.words import TokenizedWordEncoder, WordEncoder, word_column, words_of
 from loomtrain.tasks.labelled.class_objective import ClassCounts, ClassObjective
 from loomtrain.tasks.labelled.class_reader import ClassReader, LabelledCache
 from loomtrain.tasks.labelled.classes import Classes, is_unnamed
 from loomtrain.tasks.labelled.entities import EDGES, count_entities, edge_table_shape, join_windows
-from loomtrain.tasks.labelled.labels import LabelNumbering, LabelSummary
+from loomtrain.tasks.labelled.labels import LabelNumbering, LabelSpelling, LabelSummary
 from loomtrain.tasks.labelled.pooling import token_types_in
 from loomtrain.tasks.labelled.tag_scheme import TagScheme
-from loomtrain.tasks.labelled.tagged_rows import TagEncoder, TagOptions, TagSummary, WordOptions
-from loomtrain.tasks.labelled.words import tags_of, word_column, words_of
+from loomtrain.tasks.labelled.tagged_rows import SentenceEncoder, TagEncoder, TagSummary, tag_column
 from loomtrain.tasks.objective import ExampleKey, Loss, is_validation
 from loomtrain.tasks.prepared import PreparedData
 from loomtrain.tasks.reading import row_inputs
-from loomtrain.tasks.reading.options import Options, tokenizer_key
+from loomtrain.tasks.reading.options import Options
 
-_TAG_COLUMNS = ("ner_tags", "tags")
 _ROWS_TO_JUDGE = 5  # with as many rows of one word each, a row is probably no sentence
+
+
+@dataclass(frozen=True)
+class TagOptions(Options):
+    label_column: str | tuple[str, ...]
 
 
 class TagReader(ClassReader):
@@ -58,21 +60,22 @@ class TagReader(ClassReader):
         return parts
 
     def read_labelled(self, source: Source) -> LabelledCache:
+        data = self.config.data
         first_row = next(self.join_lines(source.rows()), None) or source.first()
+        encoder: SentenceEncoder
         if first_row.column("input_ids"):
-            tag_column = "labels"
-            cache = self._encode(source, tag_column, tokenizer=None)
+            encoder = TokenizedWordEncoder(data, self.seq_length, self.architecture.causal)
             input_columns = list(TOKEN_COLUMNS)
         else:
-            data = self.config.data
-            tag_column = label_column(first_row, data.label_column, *_TAG_COLUMNS)
             tokenizer = self.require_tokenizer(f"{source.location} holds text")
-            cache = self._encode(source, tag_column, tokenizer)
+            encoder = WordEncoder(data, tokenizer, self.seq_length)
             input_columns = [word_column(first_row, data.text_column)]
+        column = tag_column(first_row, data.label_column, encoder)
+        cache = self._encode(source, encoder, column)
 
         summary = cache.summary(TagSummary)
         _require_sentences(cache, summary.labels, source)
-        self.tell_of_unread_columns(source, [tag_column, *input_columns])
+        self.tell_of_unread_columns(source, [column, *input_columns])
         if source.split != "train":
             self._first_slots[source.name] = self._slots
             self._slots += summary.slots
@@ -94,28 +97,16 @@ class TagReader(ClassReader):
         data = super().finish(train, validation)
         return replace(data, stats=replace(data.stats, window_slots=self._slots))
 
-    def _encode(self, source: Source, tag_column: str, tokenizer: Tokenizer | None) -> TokenCache:
+    def _encode(self, source: Source, sentence_encoder: SentenceEncoder, column: str) -> TokenCache:
         data = self.config.data
-        tag_options = TagOptions(
-            limit=self.seq_length,
-            causal=self.architecture.causal,
-            split_long_rows=data.split_long_rows,
-            label_names=data.label_names,
-        )
-        options: list[Options] = [tag_options]
-        if tokenizer:
-            word_options = WordOptions(
-                tokenizer_key=tokenizer_key(tokenizer),
-                text_column=data.text_column,
-                label_column=data.label_column,
-                split_special_tokens=data.split_special_tokens,
-            )
-            options.append(word_options)
+        spelling = LabelSpelling.of(data)
+        options: list[Options] = [sentence_encoder.options, spelling]
+        if isinstance(sentence_encoder, WordEncoder):
+            options.append(TagOptions(data.label_column))
 
         def encode(rows: Iterator[Row], tally: Tally) -> Iterator[Columns]:
-            encoder = TagEncoder(tag_options, tokenizer, data.text_column, tag_column, tally)
-            for row in self.join_lines(rows):
-                yield from encoder.examples(row)
+            encoder = TagEncoder(sentence_encoder, LabelNumbering(column, spelling), tally)
+            yield from encoder.examples(self.join_lines(rows))
             tally.summary = encoder.summary()
 
         return self.encode(source, options, encode)
@@ -197,12 +188,3 @@ class TokenClassification(ClassObjective):
             "macro_f1": counts.macro_f1(),
             "accuracy": loss.sums["right_words"] / loss.sums["words"],
         }
-
-
-def label_of(row: Row, data: Data, classes: Classes) -> list[str] | None:
-    """Return a row's own tags, if it has any, as a model with those classes names them."""
-    column = label_column(row, data.label_column, *_TAG_COLUMNS)
-    numbering = LabelNumbering(column, data.label_names)
-    if not numbering.is_in(row):
-        return None
-    return [numbering.name_among(classes, row, tag) for tag in tags_of(row, column)]

@@ -165,14 +165,25 @@ class ChatEncoder:
             _refuse_surrogates(prompt, conversation.location)
             return len(self.controls.encode(prompt)) < room
 
-        variables = self.settings.variables | conversation.variables
-        conversation = replace(conversation, variables=variables)
+        conversation = self._with_variables(conversation)
         template = self._template_for(conversation)
         chats = []
         for transcript in template.transcripts(conversation, fits):
             _refuse_surrogates(transcript.text, conversation.location)
             chats.append(self._with_stop_token(transcript, template.frame.ends_turns))
         return chats
+
+    def prompt_for(self, conversation: Conversation) -> TokenizedChat:
+        """Tokenize a conversation as the context of the assistant's next message."""
+        if not conversation.messages:
+            return self._joined([])
+        conversation = self._with_variables(conversation)
+        text = self._template_for(conversation).prompt(conversation)
+        _refuse_surrogates(text, conversation.location)
+        return self._joined([Segment(text, is_learned=False)])
+
+    def _with_variables(self, conversation: Conversation) -> Conversation:
+        return replace(conversation, variables=self.settings.variables | conversation.variables)
 
     def _template_for(self, conversation: Conversation) -> ChatTemplate:
         """Return the tokenizer's template. It may have a second one for rows with tools."""

@@ -38,6 +38,13 @@ LOST = Finding(
     "writes all of it, or remove it from the rows.",
     is_fault=True,
 )
+CLOSING_IS_TEXT = Finding(
+    "closing-is-text",
+    "{rows}, the chat template ends answers with {names}, which is no token of this tokenizer. The "
+    "model would spell it out after each answer. Set data.chat_template to one that ends them with "
+    "eos_token, or use a model whose tokenizer has that token.",
+    is_fault=True,
+)
 WEIGHTED_TURN = Finding(
     "weighted-turn",
     "{rows}, assistant messages have a {names} that is neither 0 nor 1. A turn is learned or not: "

@@ -111,8 +111,7 @@ def unquote(fields: Fields, column: str, only_answer: bool = False) -> None:
     messages = quoted_messages(fields.peek(column))
     if not messages:
         return
-    speaker = str(messages[0].get("role") or messages[0].get("from"))
-    if only_answer and _ROLES.get(speaker.strip().casefold()) != "assistant":
+    if only_answer and not _is_assistants(messages[0]):
         return
     fields.put(column, messages)
     fields.diagnostics.use("data.prompt_form")
@@ -126,6 +125,21 @@ def prompt_messages(fields: Fields, column: str) -> list[Message]:
     context = contexts(fields, column)
     question = "\n".join([fields.text(column), *context])
     return [*earlier, {"role": "user", "content": question}]
+
+
+def drop_last_answer(fields: Fields, column: str) -> None:
+    """Have a conversation read without its last message, if that is the assistant's."""
+    given = decoded(fields.peek(column))
+    if not isinstance(given, list) or not given:
+        return
+    last = decoded(given[-1])
+    if isinstance(last, dict) and _is_assistants(last):
+        fields.put(column, given[:-1])
+
+
+def _is_assistants(given: dict[str, Any]) -> bool:
+    speaker = str(given.get("role") or given.get("from"))
+    return _ROLES.get(speaker.strip().casefold()) == "assistant"
 
 
 def history_messages(fields: Fields) -> list[Message]:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
-from loomtrain.data.chat import findings, tokenized_rows
+from loomtrain.data.chat import columns, findings, tokenized_rows
 from loomtrain.data.chat.conversation import Message
 from loomtrain.data.chat.encoder import ChatEncoder, ChatSettings
 from loomtrain.data.chat.fields import Fields
@@ -19,6 +19,7 @@ from loomtrain.data.chat.messages import (
     prompt_messages,
     unquote,
 )
+from loomtrain.data.chat.pairs import PairMessages, pair_messages
 from loomtrain.data.chat.prompt_parts import check_context
 from loomtrain.data.chat.string_prompts import Route, StringPrompts
 from loomtrain.data.chat.summary import ChatSummary, PromptForm
@@ -27,16 +28,6 @@ from loomtrain.data.diagnostics import Diagnostics
 from loomtrain.data.sources.row import Row
 from loomtrain.data.tokenizer import Tokenizer
 from loomtrain.errors import UserError, short_list
-
-_SIDES = ("chosen", "rejected")
-# The columns of a prompt and of its answer. The first line that a row has both of is read.
-_PROMPTS_AND_ANSWERS = (
-    (("instruction",), ("response", "output")),
-    (("prompt",), ("completion", "output")),
-    (("instruction", "question"), ("response", "output", "completion", "answer")),
-    (("prompt", "input"), ("completion", "output", "response", "answer")),
-)
-_PAIR_PROMPTS = ("prompt", "instruction", "question", *MESSAGE_COLUMNS, "input")
 
 
 class ChatReader:
@@ -58,39 +49,40 @@ class ChatReader:
 
     def supervised(self, row: Row, room: int) -> list[TokenizedChat]:
         """Return the row's sequences, each an example. No more than `room` tokens will be kept."""
-        with self._reading(row) as fields:
+        with self.reading(row) as fields:
             return self._supervised(fields, room)
 
     def pair(self, row: Row) -> list[TokenizedChat]:
         """Return the row's chosen sequence and its rejected one."""
-        with self._reading(row) as fields:
+        with self.reading(row) as fields:
             return self._pair(fields)
 
     def is_control(self, token: int) -> bool:
         """Return whether a token is markup, such as BOS. Without a tokenizer, any may be."""
-        return self._tokenizer is None or token in self._encoder.controls.added
+        return self._tokenizer is None or token in self.encoder.controls.added
 
     def summary(self) -> ChatSummary:
         """Return what the rows have shown. Call it after the last one."""
         if self._tokenizer is None:
             return ChatSummary()
-        summary = self._encoder.summary
+        summary = self.encoder.summary
         # Only the commonest end counts: a row that came truncated can end in any token.
         for token, _ in self._tokenized_ends.most_common(1):
             summary.add_stop_token(token)
         return summary
 
     @cached_property
-    def _encoder(self) -> ChatEncoder:
+    def encoder(self) -> ChatEncoder:
         tokenizer = self._tokenizer or self._require_tokenizer()
         return ChatEncoder(tokenizer, self._settings, self._diagnostics)
 
     @cached_property
-    def _strings(self) -> StringPrompts:
-        return StringPrompts(self._encoder)
+    def strings(self) -> StringPrompts:
+        return StringPrompts(self.encoder)
 
     @contextmanager
-    def _reading(self, row: Row) -> Iterator[Fields]:
+    def reading(self, row: Row) -> Iterator[Fields]:
+        """Give a row's fields, and afterwards report those that were not read."""
         fields = Fields(row, self._diagnostics, self._screen)
         try:
             yield fields
@@ -99,29 +91,27 @@ class ChatReader:
         fields.report_unused()
 
     def _screen(self, text: str) -> str:
-        return self._encoder.screen(text)  # so the encoder is not made before there is a text
+        return self.encoder.screen(text)  # so the encoder is not made before there is a text
 
     def _unquote(self, fields: Fields, column: str, only_answer: bool = False) -> None:
-        if not self._encoder.settings.plain:
+        if not self.encoder.settings.plain:
             unquote(fields, column, only_answer)
 
     def _supervised(self, fields: Fields, room: int) -> list[TokenizedChat]:
-        is_tokenized = fields.has("input_ids") is not None
         # Tokens that do not say which of them are answers give way to texts that do.
-        if is_tokenized and fields.has("labels", *tokenized_rows.ANSWER_MASKS):
+        if columns.has_marked_tokens(fields):
             return self._count_ends(tokenized_rows.read_sequences(fields))
 
         message_column = fields.has(*MESSAGE_COLUMNS)
         if message_column:
             self._unquote(fields, message_column)
             return self._conversation(fields, messages_in(fields, message_column), room)
-        for prompt_columns, answer_columns in _PROMPTS_AND_ANSWERS:
-            prompt = fields.has(*prompt_columns)
-            answer = fields.has(*answer_columns) if prompt else None
-            if prompt and answer:
-                return self._prompt_and_answer(fields, prompt, answer, room)
+        answered = columns.prompt_and_answer(fields)
+        if answered:
+            prompt, answer = answered
+            return self._prompt_and_answer(fields, prompt, answer, room)
 
-        if is_tokenized:
+        if fields.has("input_ids"):
             return self._count_ends(tokenized_rows.read_sequences(fields))
         if fields.has("segments"):
             return [self._whole_text(fields, _read_segments(fields))]
@@ -136,8 +126,8 @@ class ChatReader:
 
     def _whole_text(self, fields: Fields, segments: list[Segment]) -> TokenizedChat:
         text = "".join(segment.text for segment in segments)
-        self._encoder.summary.count_row(self._strings.form_of_whole_text(text))
-        return self._encoder.from_texts(segments, fields.location)
+        self.encoder.summary.count_row(self.strings.form_of_whole_text(text))
+        return self.encoder.from_texts(segments, fields.location)
 
     def _prompt_and_answer(
         self, fields: Fields, prompt: str, answer: str, room: int
@@ -150,31 +140,29 @@ class ChatReader:
             messages = asked + answer_messages(fields, answer)
             return self._conversation(fields, messages, room, first_learned=len(asked))
 
-        route = self._strings.route(fields, prompt, answer)
+        route = self.strings.route(fields, prompt, answer)
         if route is not Route.TURNS:
-            return self._strings.as_texts(fields, prompt, route, [answer], learns_history=True)
-        messages = self._strings.as_turns(fields, prompt)
-        messages.append(self._strings.answer_turn(fields, answer))
+            return self.strings.as_texts(fields, prompt, route, [answer], learns_history=True)
+        messages = self.strings.as_turns(fields, prompt)
+        messages.append(self.strings.answer_turn(fields, answer))
         return self._conversation(fields, messages, room)
 
     def _conversation(
         self, fields: Fields, messages: list[Message], room: int, first_learned: int = 0
     ) -> list[TokenizedChat]:
-        self._encoder.summary.count_row(PromptForm.MESSAGES)
+        self.encoder.summary.count_row(PromptForm.MESSAGES)
         conversation = conversation_of(fields, messages, first_learned)
-        sequences = self._encoder.from_conversation(conversation, room)
+        sequences = self.encoder.from_conversation(conversation, room)
         if len(sequences) > 1:
             fields.report(findings.SEVERAL_EXAMPLES)
         return sequences
 
     def _pair(self, fields: Fields) -> list[TokenizedChat]:
-        chosen = fields.has("chosen", "chosen_response")
-        rejected = fields.has("rejected", "rejected_response")
-        if not chosen or not rejected:
+        sides = columns.sides_of_pair(fields)
+        if not sides:
             return self._tokenized_pair(fields)
-        sides = [chosen, rejected]
 
-        prompt = fields.has(*_PAIR_PROMPTS)
+        prompt = columns.prompt_of_pair(fields)
         if prompt:
             self._unquote(fields, prompt)
         for side in sides:
@@ -188,23 +176,23 @@ class ChatReader:
         if is_conversational(fields, prompt, *sides):
             return self._conversational_pair(fields, prompt, sides)
 
-        route = self._strings.route(fields, prompt, chosen)
+        route = self.strings.route(fields, prompt, sides[0])
         if route is not Route.TURNS:
-            return self._strings.as_texts(fields, prompt, route, sides)
-        asked = self._strings.as_turns(fields, prompt)
-        answers = [[self._strings.answer_turn(fields, side)] for side in sides]
-        return self._scored_answers(fields, asked, answers, first_scored=len(asked))
+            return self.strings.as_texts(fields, prompt, route, sides)
+        asked = self.strings.as_turns(fields, prompt)
+        answers = [[self.strings.answer_turn(fields, side)] for side in sides]
+        return self._scored_answers(fields, PairMessages(asked, answers))
 
     def _tokenized_pair(self, fields: Fields) -> list[TokenizedChat]:
-        if not all(fields.has(f"{side}_ids", f"{side}_input_ids") for side in _SIDES):
+        if not columns.has_tokenized_pair(fields):
             raise _no_known_form(fields, "chosen and rejected, and usually a prompt")
-        return self._count_ends([tokenized_rows.read_side(fields, side) for side in _SIDES])
+        return self._count_ends([tokenized_rows.read_side(fields, side) for side in columns.SIDES])
 
     def _pair_without_prompt(self, fields: Fields, sides: list[str]) -> list[TokenizedChat]:
         """Read a pair whose prompt is the start that its sides have in common."""
         if is_conversational(fields, *sides):
             return self._conversational_pair(fields, None, sides)
-        chosen, rejected = self._strings.as_texts(fields, "prompt", Route.OWN_FORM, sides)
+        chosen, rejected = self.strings.as_texts(fields, "prompt", Route.OWN_FORM, sides)
         prompt_length = shared_length(chosen.tokens, rejected.tokens)
         chosen.is_answer[:prompt_length] = False
         rejected.is_answer[:prompt_length] = False
@@ -213,29 +201,15 @@ class ChatReader:
     def _conversational_pair(
         self, fields: Fields, prompt: str | None, sides: list[str]
     ) -> list[TokenizedChat]:
-        asked = prompt_messages(fields, prompt) if prompt else []
-        chosen, rejected = [answer_messages(fields, side) for side in sides]
-        shared = _shared_messages(chosen, rejected)
+        return self._scored_answers(fields, pair_messages(fields, prompt, sides))
 
-        # The sides may be whole conversations. Then their prompt must not be written twice.
-        if asked and shared and shared[0]["role"] in ("system", "user"):
-            if asked[-1] in shared:
-                asked = _up_to_any_of(asked, shared)
-            elif asked[-1]["role"] == "user":
-                fields.report(findings.UNUSED_COLUMNS, repr(prompt))
-                asked = []
-        first_scored = len(asked) + len(shared)
-        return self._scored_answers(fields, asked, [chosen, rejected], first_scored)
-
-    def _scored_answers(
-        self, fields: Fields, asked: list[Message], answers: list[list[Message]], first_scored: int
-    ) -> list[TokenizedChat]:
-        """Return a sequence for each side. The assistant's turns from `first_scored` on count."""
-        self._encoder.summary.count_row(PromptForm.MESSAGES)
+    def _scored_answers(self, fields: Fields, messages: PairMessages) -> list[TokenizedChat]:
+        """Return a sequence for each side. Only the assistant's turns in its answer count."""
+        self.encoder.summary.count_row(PromptForm.MESSAGES)
         pair = []
-        for answer in answers:
-            conversation = conversation_of(fields, asked + answer, first_scored)
-            sequences = self._encoder.from_conversation(conversation)
+        for answer in messages.answers:
+            conversation = conversation_of(fields, messages.asked + answer, len(messages.asked))
+            sequences = self.encoder.from_conversation(conversation)
             if len(sequences) > 1:
                 fields.report(findings.ONLY_LAST_ANSWER)
             pair.append(sequences[-1])
@@ -252,23 +226,6 @@ class ChatReader:
                     self._tokenized_ends[token] += 1
                     break
         return sequences
-
-
-def _shared_messages(chosen: list[Message], rejected: list[Message]) -> list[Message]:
-    """Return the messages that both sides begin with. Each keeps its last one for itself."""
-    shared = []
-    for message, counterpart in zip(chosen[:-1], rejected[:-1], strict=False):
-        if message != counterpart:
-            break
-        shared.append(message)
-    return shared
-
-
-def _up_to_any_of(messages: list[Message], others: list[Message]) -> list[Message]:
-    for number, message in enumerate(messages):
-        if message in others:
-            return messages[:number]
-    return messages
 
 
 def _read_segments(fields: Fields) -> list[Segment]:
@@ -295,7 +252,7 @@ def _is_segment(value: Any) -> bool:
 def _no_known_form(fields: Fields, needed: str) -> UserError:
     if fields.row.is_line:
         return UserError(f"{fields.location} is plain text. Fine-tuning needs {needed}.")
-    columns = short_list(name for name, value in fields.row.values.items() if value is not None)
+    filled = short_list(name for name, value in fields.row.values.items() if value is not None)
     return UserError(
-        f"{fields.location} has values in the columns {columns}. Fine-tuning needs {needed}."
+        f"{fields.location} has values in the columns {filled}. Fine-tuning needs {needed}."
     )

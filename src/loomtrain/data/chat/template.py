@@ -4,6 +4,8 @@ import re
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
 from loomtrain.data.chat import findings
 from loomtrain.data.chat.conversation import Conversation, as_json, functions_called
@@ -19,6 +21,7 @@ MOST_ANSWERS = 500  # in a conversation: for each, all that precedes it is rende
 
 _FEW_ANSWERS = 8  # for no more, it is not worth finding out which ones truncation removes
 
+Written = TypeVar("Written")
 Fits = Callable[[str], bool]  # tells whether a prompt leaves room for an answer
 
 
@@ -39,6 +42,26 @@ class ChatTemplate:
 
     def transcripts(self, conversation: Conversation, fits: Fits) -> list[Transcript]:
         """Write the conversation: as one transcript, unless the template rewrites earlier turns."""
+        closing = self.frame.missing_token
+        if closing:
+            self._diagnostics.report(findings.CLOSING_IS_TEXT, conversation.location, closing)
+        return self._in_suitable_spelling(conversation, partial(self._transcripts_of, fits=fits))
+
+    def prompt(self, conversation: Conversation) -> str:
+        """Write the conversation, and all that the template puts before the next answer."""
+
+        def write(spelling: Conversation, whole_text: str) -> str:
+            return self._renderer.prompt(spelling, spelling.messages) + self.frame.heading
+
+        return self._in_suitable_spelling(conversation, write)
+
+    def _in_suitable_spelling(
+        self, conversation: Conversation, write: Callable[[Conversation, str], Written]
+    ) -> Written:
+        """Write the first spelling of the conversation's tool calls that the template takes.
+
+        `write` gets that spelling, and its whole text.
+        """
         if self._renderer.prints_date:
             day = FIXED_DAY.date().isoformat()
             self._diagnostics.report(findings.FIXED_DATE, conversation.location, day)
@@ -48,7 +71,7 @@ class ChatTemplate:
             try:
                 whole_text = self._renderer.text(spelling, spelling.messages)
                 if self._takes_arguments(spelling):
-                    return self._transcripts_of(spelling, whole_text, fits)
+                    return write(spelling, whole_text)
             except Unsuited as error:
                 errors.append(error)
         raise errors[-1]

@@ -14,6 +14,7 @@ from loomtrain.data.diagnostics import Diagnostics
 THINK_START = "<think>"
 THINK_END = "</think>"
 
+_LIKE_A_TOKEN = re.compile(r"<\|\w+\|>|<end_of_turn>")
 _UNFINISHED_TAG = re.compile(r"<[^<>\s]*\Z")
 
 
@@ -34,6 +35,7 @@ class AnswerFrame:
     heading: str  # opens an answer, in a template that has no generation prompt to do so
     trailer: str  # follows the last turn alone, such as an EOS after its end-of-turn token
     ends_turns: bool  # with an added token
+    missing_token: str  # what ends them otherwise, if that is spelled like a token: <|im_end|>
 
     @classmethod
     def of(
@@ -61,7 +63,9 @@ class AnswerFrame:
 
         end_tokens = list(added_tokens.finditer(closing))
         trailer = _trailer(closing, continued, end_tokens, renderer.hf.eos_token)
-        return cls(heading, trailer, ends_turns=bool(end_tokens))
+        spelled_out = None if end_tokens else _LIKE_A_TOKEN.search(closing)
+        missing_token = spelled_out.group() if spelled_out else ""
+        return cls(heading, trailer, bool(end_tokens), missing_token)
 
 
 def _trailer(closing: str, continued: str, end_tokens: list[re.Match[str]], eos: str | None) -> str:

@@ -13,7 +13,7 @@ from loomtrain.config.values import to_plain
 from loomtrain.data import IGNORE, Columns, Row, Rows, Sequence, Source, Tokenizer
 from loomtrain.data.diagnostics import Finding
 from loomtrain.data.token_cache import Tally
-from loomtrain.errors import UserError, short_list
+from loomtrain.errors import UserError, short_list, suggest
 from loomtrain.resolve.architecture import ModelNeeds
 from loomtrain.resolve.code import code_digest
 from loomtrain.specs.families.architecture import Architecture
@@ -27,6 +27,7 @@ from loomtrain.tasks.reading.options import Options, tokenizer_key
 from loomtrain.utils.files import digest, file_digest
 
 _SKIPPED = Finding("skipped-by-task", "{row} is skipped by the task.")
+_PROBLEM_TYPES = ("single_label_classification", "multi_label_classification", "regression")
 _ROWS_IN_KEY = 64
 _LARGEST_ID = 2**31 - 1  # that the cache can hold
 # The settings under `data` that only say which rows are used and how they are batched.
@@ -89,7 +90,20 @@ class CustomReader(LabelledReader):
         if self._outputs is None:
             return needs
         keeps_head = self.architecture.labels == self._outputs
-        return replace(needs, labels=self._outputs, keeps_head=keeps_head)
+        return replace(needs, labels=self._outputs, problem_type=self._problem_type(), keeps_head=keeps_head)
+
+    def _problem_type(self) -> str | None:
+        """Return what the exported config.json says of the head's logits."""
+        declared = self.users_task.problem_type
+        if declared not in (None, *_PROBLEM_TYPES):
+            raise UserError(
+                f"{self._name}.problem_type is {declared!r}. {suggest(str(declared), _PROBLEM_TYPES)}"
+            )
+        if declared or self.head is not Head.CLASSIFICATION:
+            return declared
+        # Only its loss knows what the logits of a task with targets mean, so they stay as they are.
+        chooses_class = not self.users_task.target_size and len(self._outputs or ()) > 1
+        return "single_label_classification" if chooses_class else "regression"
 
     def _named_outputs(self) -> tuple[str, ...]:
         declared = self.users_task.outputs

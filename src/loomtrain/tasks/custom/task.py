@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from loomtrain.config import Config
@@ -14,8 +13,8 @@ from loomtrain.data import MicroBatch, Sequence, Tokenizer
 from loomtrain.specs.families.architecture import Architecture
 from loomtrain.specs.families.family import Head
 from loomtrain.specs.tasks import DeclaredTask
+from loomtrain.tasks.inputs.texts import encode_texts
 from loomtrain.tasks.labelled.pooling import Pooling
-from loomtrain.tasks.labelled.texts import encode_texts
 from loomtrain.tasks.objective import Loss
 from loomtrain.tasks.reading.reader import require_tokenizer
 
@@ -58,6 +57,9 @@ class CustomTask(DeclaredTask, ABC):
     """
 
     outputs: Iterable[str] = ()  # a name for each logit of a classification head
+    # What those logits mean to `predict` and to pipelines, as `transformers` names it. By default
+    # they choose one class, or, for a task with targets, are given as they are.
+    problem_type: str | None = None
     target_size = 0  # how many numbers `Sequence.targets` has for each label
     sequences_in_example = 1
     # The shapes of `Loss.sums`. By default there is one number for each metric.
@@ -96,9 +98,9 @@ class CustomTask(DeclaredTask, ABC):
         context = self._context
         tokenizer = require_tokenizer(self.tokenizer, "The task reads text")
         texts = [text, pair] if pair else [text]
-        [encoded] = encode_texts(tokenizer, [texts], self.seq_length)
+        [(encoded, is_truncated)] = encode_texts(tokenizer, [texts], self.seq_length)
         context.settings.keys_read.add("data.split_special_tokens")  # the tokenizer obeys it
-        if encoded.is_truncated:
+        if is_truncated:
             context.truncated_texts += 1
 
         if self.head is not Head.CLASSIFICATION or label != int(label) or not encoded.tokens:
@@ -106,5 +108,4 @@ class CustomTask(DeclaredTask, ABC):
                 "text() needs Head.CLASSIFICATION, a text with tokens, and a whole number as its "
                 "label."
             )
-        row = {"tokens": np.array(encoded.tokens), "types": np.array(encoded.types or [], int)}
-        return context.pooling.sequence(row, label, targets)
+        return context.pooling.sequence(encoded.columns(), label, targets)

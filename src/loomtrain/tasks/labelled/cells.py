@@ -3,15 +3,17 @@
 import ast
 import json
 import re
+import unicodedata
 from typing import Any
 
 from loomtrain.data import Row
 from loomtrain.errors import UserError
 
 LABEL_COLUMN = "data.label_column"  # the setting that an error about a missing column names
-NO_LABEL = -1  # in a column that is a ClassLabel of `datasets`
+NO_LABEL = -1  # in a column that is a ClassLabel of `datasets`, and in many test sets
 
 _NUMBER = re.compile(r"[-+]?(\d++[.,]?\d*+|\.\d+)(e[-+]?\d+)?", re.I)
+_WHOLE_NUMBER = re.compile(r"(-?\d++)\.0++")  # as a column of numbers with a gap in it is saved
 _LIST_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d[\d.]*+|[Tt]rue|[Ff]alse""")
 _LIST = re.compile(rf"[\[({{]\s*+(?:(?:{_LIST_ITEM.pattern})[\s,]*+)*+[\])}}]")
 _WORDS_FOR_A_TOTAL = ("total", "totals", "grand total", "subtotal", "sum")
@@ -54,6 +56,17 @@ def as_number(text: str) -> float | None:
     if not _NUMBER.fullmatch(text):
         return None
     return float(text.replace(",", "."))
+
+
+def without_zeros(label: str) -> str:
+    """Return 2 for 2.0, and any other label as it is."""
+    whole_number = _WHOLE_NUMBER.fullmatch(label)
+    return whole_number[1] if whole_number else label
+
+
+def composed(label: str) -> str:
+    """Return one text for both ways to write an accent: in its letter, or after it."""
+    return unicodedata.normalize("NFC", label)
 
 
 def as_list(value: Any) -> list[Any] | None:

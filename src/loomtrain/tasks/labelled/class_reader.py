@@ -10,26 +10,30 @@ import numpy as np
 from loomtrain.config import Config
 from loomtrain.data import Rows, Source, Tokenizer
 from loomtrain.data.token_cache import TokenCache
-from loomtrain.errors import UserError, short_list, suggest
+from loomtrain.errors import UserError, short_list
 from loomtrain.resolve.architecture import ModelNeeds
 from loomtrain.resolve.sources import train_sources_of
 from loomtrain.specs.families.architecture import Architecture
 from loomtrain.specs.families.family import Head
 from loomtrain.tasks.labelled.classes import (
+    MOST_LISTED,
     Classes,
     choose_classes,
     class_id,
     is_unnamed,
+    fits_unnamed_head,
     names_by_number,
     numbered,
 )
 from loomtrain.tasks.labelled.label_checks import Census, setting_that_names
 from loomtrain.tasks.labelled.labels import LabelledRows, LabelSummary
 from loomtrain.tasks.labelled.reader import LabelledReader
+from loomtrain.tasks.labelled.cells import without_zeros
+from loomtrain.tasks.labelled.spellings import with_one_spelling, zeros_tell_classes_apart
+from loomtrain.tasks.labelled.class_weights import check_weights, weights_by_name
 from loomtrain.tasks.prepared import LabelStats, PreparedData
 from loomtrain.utils.files import digest
 
-_MOST_LISTED = 12  # classes in a message
 
 
 class LabelledCache(NamedTuple):
@@ -67,7 +71,7 @@ class ClassReader(LabelledReader):
 
     def tell_of_classes(self, classes: Classes) -> None:
         self.findings.tell(
-            "classes", f"{len(classes)} classes: {short_list(classes, _MOST_LISTED)}."
+            "classes", f"{len(classes)} classes: {short_list(classes, MOST_LISTED)}."
         )
 
     def read(self, sources: list[Source]) -> list[Rows]:
@@ -126,7 +130,7 @@ class ClassReader(LabelledReader):
     # Choosing the classes
 
     def _choose(self, sources: list[Source], summaries: list[LabelSummary]) -> ClassChoice:
-        census = Census(summaries)
+        census, kept_apart = self._count_labels(sources, summaries)
         seen = list(census.counts)
         declared = list(dict.fromkeys(name for part in summaries for name in part.declared))
         named = list(names_by_number(self.config.data.label_names).values())
@@ -134,18 +138,23 @@ class ClassReader(LabelledReader):
         # `transformers` leaves the names of two unnamed classes out of config.json.
         head_classes = model_classes or numbered(2)
 
-        names_the_head = is_unnamed(head_classes) and len(named) == len(head_classes)
+        # Names in an order of their own are those of a head that has none, unless they are its
+        # numbers.
+        are_its_numbers = bool(model_classes) and set(declared) <= set(numbered(len(head_classes)))
+        ordered = named or ([] if are_its_numbers else declared)
+        names_the_head = fits_unnamed_head(ordered, head_classes)
         only_scores = sources[0].split != "train"  # since no training data came first
         if names_the_head:
-            classes = tuple(named)
-        elif only_scores and model_classes:
-            classes = model_classes
+            classes = tuple(ordered)
+        elif only_scores and (model_classes or self._has_trained_head()):
+            classes = head_classes
+            _require_names(classes, census)
         else:
             count = self.config.model.num_labels
             classes = choose_classes(named or seen, named or declared, model_classes, count)
 
         self._check_class_count(classes, sources)
-        self._check_labels(classes, census, meant={*model_classes, *named, *declared})
+        self._check_labels(classes, census, meant={*model_classes, *named, *declared, *kept_apart})
         self.tell_of_classes(classes)
         if classes == model_classes:
             self._tell_of_numbers_for_names(seen)
@@ -154,6 +163,29 @@ class ClassReader(LabelledReader):
             by_number=classes == model_classes or bool(declared),
             keeps_head=names_the_head or classes == head_classes,
         )
+
+    def _has_trained_head(self) -> bool:
+        """Tell whether the pretrained model was saved with this task's kind of head."""
+        if not self.config.model.pretrained or self.config.exp_manager.resume_from_checkpoint:
+            return False
+        saved_as = self.architecture.hf.get("architectures") or ()
+        return self.architecture.family.class_name(self.head) in saved_as
+
+    def _count_labels(
+        self, sources: list[Source], summaries: list[LabelSummary]
+    ) -> tuple[Census, set[str]]:
+        """Return the labels' census, and those of them that only their zeros keep apart."""
+        config = self.config
+        if config.data.label_names:  # which have settled each label's name
+            return Census(summaries), set()
+        keeps_zeros = config.data.merge_numeric_labels is False
+        if config.data.merge_numeric_labels is None:
+            model_classes = self.architecture.labels
+            keeps_zeros = zeros_tell_classes_apart(sources, summaries, model_classes, self.findings)
+        # A run that goes on may have classes which differ only in their form of Unicode.
+        census = Census(with_one_spelling(summaries, keeps_zeros, config.tolerates_data_mistakes))
+        with_zeros = {name for name in census.counts if name != without_zeros(name)}
+        return census, with_zeros | {without_zeros(name) for name in with_zeros}
 
     def _check_class_count(self, classes: Classes, sources: list[Source]) -> None:
         count = self.config.model.num_labels
@@ -228,40 +260,23 @@ class ClassReader(LabelledReader):
             occurs = rates > 0
             weights[occurs] = self.balanced_weights(rates[occurs])
         elif isinstance(setting, dict):
-            weights = self._weights_by_name(setting, choice)
+            label_names = self.config.data.label_names
+            weights = weights_by_name(setting, classes, choice.by_number, label_names)
         else:
             weights = np.array(setting)
-        _check_weights(weights, classes)
+        check_weights(weights, classes)
 
         shown = [f"{name} {weight:.3g}" for name, weight in zip(classes, weights, strict=True)]
-        self.findings.tell("class-weights", f"Class weights: {short_list(shown, _MOST_LISTED)}.")
+        self.findings.tell("class-weights", f"Class weights: {short_list(shown, MOST_LISTED)}.")
         self.findings.used_keys.add("data.class_weights")
         return np.array(weights, np.float32)
 
-    def _weights_by_name(self, setting: dict[str, float], choice: ClassChoice) -> np.ndarray:
-        classes = choice.classes
-        given_names = names_by_number(self.config.data.label_names)
-        weights = np.ones(len(classes))
-        for key, weight in setting.items():
-            name = key if key in classes else given_names.get(key, key)
-            index = class_id(name, classes, choice.by_number)
-            if index is None:
-                raise UserError(
-                    f"data.class_weights names {name!r}, which is no class. "
-                    f"{suggest(name, classes)}"
-                )
-            weights[index] = weight
-        return weights
 
-
-def _check_weights(weights: np.ndarray, classes: Classes) -> None:
-    if len(weights) != len(classes):
+def _require_names(head_classes: Classes, census: Census) -> None:
+    """Refuse to score a head without names on labels that do not say which output they are."""
+    unknown = [label for label in census.counts if class_id(label, head_classes) is None]
+    if unknown and is_unnamed(head_classes):
         raise UserError(
-            f"data.class_weights has {len(weights)} weights for {len(classes)} classes. Give one "
-            f"for each of {short_list(classes, _MOST_LISTED)}, or a mapping from names to weights."
-        )
-    if not (np.isfinite(weights).all() and weights.min() >= 0 and weights.any()):
-        raise UserError(
-            f"data.class_weights has {short_list(weights, _MOST_LISTED)}. "
-            "Give numbers from 0 up, not all 0."
+            f"The model's {len(head_classes)} classes have no names, so it is not known which is "
+            f"{unknown[0][:40]!r}. List the labels in the model's order in data.label_names."
         )

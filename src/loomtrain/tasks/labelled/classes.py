@@ -2,12 +2,15 @@
 
 import re
 from collections import Counter
+from collections.abc import Sized
 
 from loomtrain.errors import UserError
-from loomtrain.tasks.labelled.cells import as_number
+from loomtrain.tasks.labelled.cells import as_number, composed
 
 Classes = tuple[str, ...]
 LabelNames = tuple[str, ...] | dict[str, str] | None  # the setting `data.label_names`
+
+MOST_LISTED = 12  # classes in a message
 
 _INTEGER = re.compile(r"-?\d{1,18}")
 
@@ -19,6 +22,11 @@ def numbered(count: int) -> Classes:
 def is_unnamed(classes: Classes) -> bool:
     """Tell whether the classes are only numbered, as `transformers` numbers those with no name."""
     return all(name in (str(index), f"LABEL_{index}") for index, name in enumerate(classes))
+
+
+def fits_unnamed_head(names: Sized, head: Classes) -> bool:
+    """Tell whether these can be the names of a head's outputs, which has none of its own."""
+    return is_unnamed(head) and len(names) == len(head)
 
 
 def names_by_number(label_names: LabelNames) -> dict[str, str]:
@@ -42,6 +50,9 @@ def class_id(label: str, classes: Classes, by_number: bool = True) -> int | None
     """
     if label in classes:
         return classes.index(label)
+    class_texts = [composed(name) for name in classes]
+    if class_texts.count(composed(label)) == 1:
+        return class_texts.index(composed(label))
     class_values = [as_number(name.strip()) for name in classes]
     value = as_number(label)
     if value is not None and class_values.count(value) == 1:

@@ -18,9 +18,11 @@ from loomtrain.tasks.labelled.cells import (
     label_columns,
 )
 from loomtrain.tasks.labelled.classes import LabelNames
-from loomtrain.tasks.labelled.labels import LabelNumbering, LabelSummary
+from loomtrain.tasks.labelled.labels import LabelNumbering, LabelSpelling, LabelSummary
 from loomtrain.tasks.labelled.texts import Cells, TextSummary
 from loomtrain.tasks.reading.options import Options
+
+ROWS_TO_JUDGE = 100  # from which the form of a source's labels is told
 
 _FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 _USUAL_DELIMITERS = {",", ";", "|"}
@@ -31,6 +33,7 @@ _IN_BRACKETS = re.compile(r"^\s*\[([^][]*)]\s*$")
 class LabelSetOptions(Options):
     label_column: tuple[str, ...]
     label_names: LabelNames
+    merge_numeric_labels: bool | None
     # It is `data.label_delimiter`, which counts as obeyed only if some row is a delimited text.
     given_delimiter: str | None
     has_a_column_for_each_class: bool
@@ -59,7 +62,7 @@ class LabelSets:
     def __init__(self, first_rows: list[Row], data: Data, classes: int) -> None:
         """Tell the form from the first rows, and from the number of classes, or 0 if unknown."""
         self.columns = label_columns(first_rows[0], data.label_column)
-        self.numbering = LabelNumbering(self.columns[0], data.label_names)
+        self.numbering = LabelNumbering(self.columns[0], LabelSpelling.of(data))
         self._given_delimiter = data.label_delimiter
         self._delimiters: set[str] = set()  # that the rows so far could be split at
         self._has_delimited_text = False
@@ -69,6 +72,7 @@ class LabelSets:
         self.options = LabelSetOptions(
             label_column=self.columns,
             label_names=data.label_names,
+            merge_numeric_labels=data.merge_numeric_labels,
             given_delimiter=data.label_delimiter,
             has_a_column_for_each_class=in_columns,
             flags_in_list=0 if in_columns else self._count_flags(first_rows, classes),

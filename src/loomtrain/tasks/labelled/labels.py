@@ -1,19 +1,31 @@
 """The labels of one source. They are cached under numbers of its own, before classes are chosen."""
 
-import re
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from loomtrain.config.schema import Data
 from loomtrain.data import Columns, Location, Row
 from loomtrain.data.token_cache import TokenCache
 from loomtrain.errors import UserError, short_list
-from loomtrain.tasks.labelled.cells import LABEL_COLUMN, NO_LABEL, is_missing, is_total
-from loomtrain.tasks.labelled.classes import Classes, LabelNames, class_id, names_by_number
+from loomtrain.tasks.labelled.cells import LABEL_COLUMN, composed, is_missing, is_total, without_zeros
+from loomtrain.tasks.labelled.classes import Classes, LabelNames, class_id, fits_unnamed_head, names_by_number
+from loomtrain.tasks.reading.options import Options
 
 MOST_CLASSES = 2000
-_WHOLE_NUMBER = re.compile(r"(-?\d+)\.0+")  # as a column of numbers with a gap in it is saved
+
+
+@dataclass(frozen=True)
+class LabelSpelling(Options):
+    """The settings that decide which name a label has."""
+
+    label_names: LabelNames
+    merge_numeric_labels: bool | None
+
+    @classmethod
+    def of(cls, data: Data) -> "LabelSpelling":
+        return cls(data.label_names, data.merge_numeric_labels)
 
 
 @dataclass
@@ -21,6 +33,7 @@ class SeenLabel:
     name: str
     first_seen: Location
     is_in_total: bool  # whether that first row calls itself a total
+    is_string: bool  # in a format that tells strings from numbers, as a table does not
     count: int = 0
 
 
@@ -40,9 +53,11 @@ class LabelSummary:
 class LabelNumbering:
     """Numbers the labels of one column as it meets them, and remembers where it did."""
 
-    def __init__(self, column: str, label_names: LabelNames) -> None:
+    def __init__(self, column: str, spelling: LabelSpelling) -> None:
         self.column = column
-        self._given_names = names_by_number(label_names)
+        self._merges_numbers = spelling.merge_numeric_labels
+        self._given_names = names_by_number(spelling.label_names)
+        self._names_by_text = {composed(name): name for name in self._given_names.values()}
         self._numbers: dict[str, int] = {}
         self._seen: list[SeenLabel] = []
         self._declared: dict[str, None] = {}  # an ordered set
@@ -52,31 +67,24 @@ class LabelNumbering:
     def value(self, row: Row) -> Any:
         return row.get(self.column, LABEL_COLUMN)
 
-    def is_in(self, row: Row) -> bool:
-        """Tell whether the row has a label."""
-        column = row.column(self.column)
-        if not column:
-            return False
-        value = self.value(row)
-        if column in row.class_names and value == NO_LABEL:
-            return False
-        return value != ""
-
     def number(self, row: Row, value: Any, is_present: bool = True) -> int:
         """Return a label's number, and count it unless the row only says that it lacks it."""
         name = self._name(row, value)
         if name not in self._numbers:
-            self._add(name, row)
+            self._add(name, row, is_string=isinstance(value, str) and row.columns_known)
         number = self._numbers[name]
         if is_present:
             self._seen[number].count += 1
         return number
 
-    def name_among(self, classes: Classes, row: Row, value: Any) -> str:
-        """Return a label as a model with those classes names it, if it has such a class."""
+    def name_among(self, classes: Classes, row: Row, value: Any) -> str | None:
+        """Return a label as a model with those classes names it, or None if it lacks the class."""
         name = self._name(row, value)
         index = class_id(name, classes)
-        return name if index is None else classes[index]
+        declared = list(self._declared)
+        if index is None and fits_unnamed_head(declared, classes):
+            index = declared.index(name) if name in declared else None
+        return None if index is None else classes[index]
 
     def declare_order_so_far(self) -> None:
         """Take the order in which the labels came as the data's own, unless a file has one."""
@@ -86,7 +94,7 @@ class LabelNumbering:
     def summary(self) -> LabelSummary:
         return LabelSummary(self.column, self._seen, list(self._declared))
 
-    def _add(self, name: str, row: Row) -> None:
+    def _add(self, name: str, row: Row, is_string: bool) -> None:
         if len(self._seen) == MOST_CLASSES:
             raise UserError(
                 f"{row.location}: the column {self.column!r} has more than {MOST_CLASSES:,} "
@@ -94,7 +102,7 @@ class LabelNumbering:
                 "set data.label_column."
             )
         self._numbers[name] = len(self._seen)
-        self._seen.append(SeenLabel(name, row.location, is_total(row)))
+        self._seen.append(SeenLabel(name, row.location, is_total(row), is_string))
 
     def _name(self, row: Row, value: Any) -> str:
         if isinstance(value, list | dict):
@@ -111,9 +119,9 @@ class LabelNumbering:
         name = "" if is_missing(value) else str(value).strip()
         if not name:
             raise self._empty_label(row)
-        whole_number = _WHOLE_NUMBER.fullmatch(name)
-        if whole_number:
-            name = whole_number[1]
+        # Whether the zeros of a text count is known only from all labels: see spellings.py.
+        if self._merges_numbers or isinstance(value, float):
+            name = without_zeros(name)
         return self._renamed(name, row)
 
     def _note_names_of_file(self, names: list[str]) -> None:
@@ -134,6 +142,10 @@ class LabelNumbering:
         # only four of them.
         if not name.isdecimal() and name in self._given_names.values():
             return name
+        if not name.isdecimal() and composed(name) in self._names_by_text:
+            return self._names_by_text[composed(name)]
+        if self._merges_numbers is None and without_zeros(name) in self._given_names:
+            return self._given_names[without_zeros(name)]
         raise UserError(
             f"{row.location} has the label {name[:40]!r}, but data.label_names names only "
             f"{short_list(self._given_names)}. A list starts at 0. For other labels write a "
@@ -143,7 +155,9 @@ class LabelNumbering:
     def _several_values(self, row: Row, value: Any) -> UserError:
         is_whole_cell = value is self.value(row)
         fix = "Flatten it."
-        if is_whole_cell:
+        if isinstance(value, dict):
+            fix = "Write the class's name or number in place of that object."
+        elif is_whole_cell:
             fix = "Give each row one class, or use task=multi_label."
         return UserError(
             f"{row.location} has several values for one label in {self.column!r}. {fix}"

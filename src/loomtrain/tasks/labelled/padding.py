@@ -8,6 +8,7 @@ from loomtrain.data import Tokenizer
 from loomtrain.resolve.lengths import seq_length_of
 from loomtrain.specs.families.architecture import Architecture
 from loomtrain.specs.families.family import Head
+from loomtrain.tasks.inputs.base import for_labelled_texts
 
 
 @dataclass(frozen=True)
@@ -50,8 +51,8 @@ def choose_padding(
         settings["pad_token"] = token_names[spare_id]
     if pad_id is not None and pad_id in token_names:
         settings["pad_token"] = token_names[pad_id]
-    if config.data.split_special_tokens:
-        settings["split_special_tokens"] = True
+    split_special = config.data.split_special_tokens
+    tokenizer = for_labelled_texts(tokenizer, split_special, architecture.token_types)
     return Padding(tokenizer.with_settings(**settings), new_pad_id)
 
 

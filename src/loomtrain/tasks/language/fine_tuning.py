@@ -33,7 +33,7 @@ class ChatOptions(Options):
 
     tokenizer_key: str | None
     settings: ChatSettings
-    version: int = 7  # raise it when the same rows would be encoded differently
+    version: int = 8  # raise it when the same rows would be encoded differently
 
 
 class FineTuningReader(Reader):

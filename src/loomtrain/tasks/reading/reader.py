@@ -141,7 +141,8 @@ class Reader(ABC):
         if 0 < token_types <= stats.largest_type:
             raise UserError(
                 f"{source.location} has the token type {stats.largest_type}, but the model has "
-                f"{token_types} types. Use the model's own tokenizer."
+                f"only {token_types}. Remove the column token_type_ids, or use the model's own "
+                "tokenizer."
             )
 
         self._tell_of_long_rows(cache, source)
