@@ -6,7 +6,7 @@ UserError for a mistake in the config or the data, and RunError when the work fa
 
 import os
 import pickle
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from loomtrain.commands import train as train_command
 from loomtrain.commands.evaluation_target import evaluation_of
 from loomtrain.config import Config
 from loomtrain.config.overrides import Described
-from loomtrain.errors import UserError, refuse
+from loomtrain.errors import refuse
 from loomtrain.resolve.load import DEFAULT, load_checked
 from loomtrain.run.lookup import continuing
 
@@ -77,13 +77,14 @@ def predict(
     temperature: float | None = None,
     prompt_form: str | None = None,
 ) -> Any:
-    """Predict for a file, or for a list of texts, pairs or dicts.
+    """Predict for a file, a DataFrame, a Dataset, or a list of texts, pairs or dicts.
 
-    Return the rows with their predictions. With `out`, write them there and return that path.
+    Return a dict for each row, with its prediction. With `out`, write them there and return that
+    path.
     """
-    if isinstance(data, Mapping):
-        raise UserError("data is one mapping. Give a list of them, one for each row.")
-    rows = os.fspath(data) if isinstance(data, str | os.PathLike) else list(data)
+    from loomtrain.inference.given_rows import plain_items  # which loads numpy
+
+    rows = os.fspath(data) if isinstance(data, str | os.PathLike) else plain_items(data)
     source = os.fspath(source)
     overrides = list(overrides)
     generation = predict_command.Generation(max_new_tokens, temperature, prompt_form)

@@ -24,16 +24,16 @@ def predict(
     source: str, data: Data, overrides: Sequence[str], generation: Generation
 ) -> list[dict[str, Any]]:
     """Return the rows, each with its prediction."""
-    return list(_predictions(source, data, overrides, generation))
+    return list(_predictions(source, data, overrides, generation, for_table=False))
 
 
 def predict_to_file(
     source: str, data: Data, out: Path, overrides: Sequence[str], generation: Generation
 ) -> Path:
     """Write the rows with their predictions, and return the file that has them."""
-    from loomtrain.inference.output import require_new_file, write_rows
+    from loomtrain.inference.output import is_table, require_new_file, write_rows
 
-    rows = _predictions(source, data, overrides, generation)
+    rows = _predictions(source, data, overrides, generation, for_table=is_table(out))
     require_new_file(out)
     with closing(rows):
         written = write_rows(out, rows)
@@ -46,10 +46,10 @@ def predict_to_file(
 
 
 def _predictions(
-    source: str, data: Data, overrides: Sequence[str], generation: Generation
+    source: str, data: Data, overrides: Sequence[str], generation: Generation, for_table: bool
 ) -> Generator[dict[str, Any], None, None]:
     from loomtrain.inference.request import Options
     from loomtrain.inference.stream import predictions
 
     given = {name: value for name, value in asdict(generation).items() if value is not None}
-    return predictions(source, data, overrides, Options(**given))
+    return predictions(source, data, overrides, Options(**given), for_table)

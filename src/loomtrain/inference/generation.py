@@ -1,32 +1,43 @@
-"""Generated text. A prompt gets the tokens that it would have had in training."""
+"""Generated text: the model's likeliest tokens or a sample of them, exactly as it wrote them."""
 
-from dataclasses import replace
 from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
-import numpy as np
+from transformers import GenerationConfig
 
 from loomtrain.data import Row, Tokenizer
-from loomtrain.data.chat.conversation import Message
-from loomtrain.data.chat.encoder import ChatEncoder, ChatSettings
-from loomtrain.data.chat.exported_template import was_trained_on_prompts
-from loomtrain.data.chat.fields import Fields
-from loomtrain.data.chat.messages import (
-    MESSAGE_COLUMNS,
-    conversation_of,
-    is_conversational,
-    prompt_messages,
-    unquote,
-)
-from loomtrain.data.chat.string_prompts import Route, StringPrompts
-from loomtrain.data.chat.tokens import Segment
-from loomtrain.data.diagnostics import Diagnostics
+from loomtrain.data.chat.prompts import INPUT_COLUMNS, PromptReader
+from loomtrain.data.diagnostics import Finding
+from loomtrain.data.token_cache import Tally
 from loomtrain.errors import UserError
-from loomtrain.inference.base import Answer, Example, Predictor
+from loomtrain.inference.base import Predictor, has_nothing_in
 from loomtrain.inference.request import Request
+from loomtrain.inference.results import Answer
+from loomtrain.resolve.stop_tokens import listed
+from loomtrain.tasks.decoding import text_after
+from loomtrain.tasks.inputs.base import Input
 
-_PROMPT_COLUMNS = "instruction", "prompt", "question", "input"
+_CUT_SHORT = Finding("cut-short", "{row} reached --max-new-tokens before its end.")
+# Of a folder's generation_config.json, only these count, and only when sampling.
+_CUT_OFFS = ("top_k", "top_p", "min_p")
+# With any other value than these, such a setting changes the likeliest text in `transformers`.
+_NEUTRAL = {
+    "repetition_penalty": 1,
+    "encoder_repetition_penalty": 1,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "bad_words_ids": None,
+    "sequence_bias": None,
+    "suppress_tokens": None,
+    "begin_suppress_tokens": None,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "exponential_decay_length_penalty": None,
+    "stop_strings": None,
+}
 
 
 class Generation(Predictor):
@@ -37,136 +48,78 @@ class Generation(Predictor):
     def __init__(self, request: Request, model: Any, tokenizer: Tokenizer | None) -> None:
         super().__init__(request, model, tokenizer)
         self.options = request.options
-        self.diagnostics = Diagnostics()
-
-        settings = model.generation_config
-        self.stop_tokens: list[int] = []
-        if settings.eos_token_id is not None:  # one token, or a list
-            self.stop_tokens = np.ravel(settings.eos_token_id).tolist()
+        self._folder_settings: dict[str, Any] = model.generation_config.to_dict()
+        self.stop_tokens = listed(self._folder_settings["eos_token_id"])
         self.pad_id = self.stop_tokens[0] if self.stop_tokens else 0
-        # Such settings would count the padding among a prompt's tokens.
-        self.sees_padding = (
-            settings.repetition_penalty not in (None, 1)
-            or bool(settings.no_repeat_ngram_size)
-            or bool(settings.min_length)
+        # `generate` would fill in whatever it is not told from the model's own settings.
+        model.generation_config = GenerationConfig(
+            eos_token_id=self.stop_tokens or None, pad_token_id=self.pad_id, **self._sampling()
         )
 
     @cached_property
-    def encoder(self) -> ChatEncoder:
-        # However the run was set, the exported chat template writes the form that it trained.
-        settings = replace(ChatSettings.of(self.data), plain=False)
-        return ChatEncoder(self.tokenizer, settings, self.diagnostics)
+    def _prompts(self) -> PromptReader:
+        is_typed_in = isinstance(self.request.data, list)  # as from --text
+        return PromptReader(self.tokenizer, self.data, self.options.prompt_form, is_typed_in)
 
-    @cached_property
-    def strings(self) -> StringPrompts:
-        return StringPrompts(self.encoder)
-
-    @cached_property
-    def _asks_plain_texts(self) -> bool:
-        """Return whether a text in no prompt column is a question, not a start to continue."""
-        trained_on_prompts = was_trained_on_prompts(self.tokenizer)
-        if trained_on_prompts is not None:
-            return trained_on_prompts
-        return isinstance(self.request.data, list)  # as from --text
-
-    def example(self, row: Row) -> Example:
-        tokens = self._prompt(row)
-        if len(tokens) >= self.positions:
-            raise UserError(
-                f"{row.location} has {len(tokens):,} tokens, and the model takes "
-                f"{self.positions:,}. Shorten it."
+    def notices(self) -> list[str]:
+        settings = self._folder_settings
+        unused = [key for key in _NEUTRAL if settings.get(key) not in (None, [], _NEUTRAL[key])]
+        notices = []
+        if unused:
+            notices.append(
+                f"The model's generation_config.json sets {', '.join(unused)}. That is not applied "
+                "here, so `transformers` or a server may answer otherwise."
             )
-        return Example(tokens)
+        cut_offs = [f"{key}={value}" for key, value in self._sampling().items() if key in _CUT_OFFS]
+        if cut_offs:
+            notices.append(f"Sampling with the model's own {', '.join(cut_offs)}.")
+        return notices
 
-    def _prompt(self, row: Row) -> list[int]:
-        column = self._prompt_column(row)
-        fields = Fields(row, self.diagnostics, self.encoder.screen)
-        unquote(fields, column)
-        if column == row.column(*MESSAGE_COLUMNS) or is_conversational(fields, column):
-            return self._conversation(fields, prompt_messages(fields, column))
+    def is_empty(self, row: Row) -> bool:
+        return has_nothing_in(row, [self.data.text_column, *INPUT_COLUMNS])
 
-        if self.options.prompt_form == "instruction" and column != row.column("question"):
-            fields.put(column, None)
-            fields.put("instruction", row.values[column])
-            column = "instruction"
-        route = self._route(fields, column)
-        if route is Route.TURNS:
-            return self._conversation(fields, self.strings.as_turns(fields, column))
-        [prompt] = self.strings.as_texts(fields, column, route, answers=[])
-        return prompt.tokens.tolist()
+    def encode(self, rows: list[Row], tally: Tally) -> list[Input]:
+        prompts = []
+        for row in rows:
+            tokens = self._prompts.tokens(row, tally.diagnostics)
+            if len(tokens) >= self.positions:
+                raise UserError(
+                    f"{row.location} has {len(tokens):,} tokens, and the model takes "
+                    f"{self.positions:,}. Shorten it."
+                )
+            prompts.append(Input(tokens))
+        return prompts
 
-    def _prompt_column(self, row: Row) -> str:
-        text_column = self.data.text_column
-        named = [] if text_column == "text" else [text_column]
-        column = row.column(*named, *MESSAGE_COLUMNS, *_PROMPT_COLUMNS, "text")
-        if column is None:
-            row.text(text_column, "data.text_column")  # which raises
-        assert column
-        return column
+    def rows_in_batch(self, longest: int) -> int:
+        would_cut_others_short = self._most_new_tokens(longest) < self.options.max_new_tokens
+        return 1 if would_cut_others_short else super().rows_in_batch(longest)
 
-    def _route(self, fields: Fields, column: str) -> Route:
-        form = self.options.prompt_form
-        if form == "messages" and not self.tokenizer.hf.chat_template:
-            return Route.TURNS  # which names the fix
-        if form is None:
-            uses_template = column == fields.has(*_PROMPT_COLUMNS) or self._asks_plain_texts
-        else:
-            uses_template = form == "messages"
-        return self.strings.route(fields, column) if uses_template else Route.OWN_FORM
+    def answers(self, rows: list[Row], inputs: list[Input], tally: Tally) -> list[Answer]:
+        arguments = self.arguments(inputs, pad_left=True)
+        prompt_length = arguments["input_ids"].shape[1]
+        most = self._most_new_tokens(prompt_length)
+        generated = self.model.generate(**arguments, max_new_tokens=most)
+        new_tokens = generated[:, prompt_length:].tolist()
 
-    def _conversation(self, fields: Fields, messages: list[Message]) -> list[int]:
-        """Render a conversation as a prompt for the assistant's next message."""
-        tokenizer = self.tokenizer.hf
-        if not tokenizer.chat_template:
-            raise UserError(
-                f"{fields.location} is a conversation, and the model has no chat template. "
-                "Set data.chat_template."
-            )
-        if messages and messages[-1]["role"] == "assistant":
-            messages = messages[:-1]  # the row's own answer; the model gives one in its place
-        conversation = conversation_of(fields, messages)
-        variables = (self.data.chat_template_kwargs or {}) | conversation.variables
-        try:
-            text = tokenizer.apply_chat_template(
-                conversation.messages, tokenize=False, add_generation_prompt=True, **variables
-            )
-        except Exception as error:  # a template raises whatever it likes
-            raise UserError(
-                f"{fields.location} does not suit the chat template: {error}"
-            ) from error
+        answers = []
+        for row, prompt, tokens in zip(rows, inputs, new_tokens, strict=True):
+            written = list(takewhile(lambda token: token not in self.stop_tokens, tokens))
+            if len(written) == len(tokens):
+                tally.diagnostics.report(_CUT_SHORT, row.location)
+            answers.append({"prediction": text_after(self.tokenizer, prompt.tokens, written)})
+        return answers
 
-        # Nothing goes before it, since the template writes its own BOS.
-        segments = [Segment(text, is_learned=False)]
-        return self.encoder.from_texts(segments, fields.location, before=[]).tokens.tolist()
+    def _sampling(self) -> dict[str, Any]:
+        if self.options.temperature == 0:
+            return {}
+        settings = {"do_sample": True, "temperature": float(self.options.temperature)}
+        for key in _CUT_OFFS:
+            if self._folder_settings.get(key) is not None:
+                settings[key] = self._folder_settings[key]
+        return settings
 
     def _most_new_tokens(self, prompt_length: int) -> int:
         # Rotary positions go on past the trained length. A table of positions ends.
         if getattr(self.model.config, "rope_parameters", None):
             return self.options.max_new_tokens
         return min(self.options.max_new_tokens, self.positions - prompt_length)
-
-    def rows_in_batch(self, longest: int) -> int:
-        would_cut_others_short = self._most_new_tokens(longest) < self.options.max_new_tokens
-        if self.sees_padding or would_cut_others_short:
-            return 1
-        return super().rows_in_batch(longest)
-
-    def answers(self, examples: list[Example]) -> list[Answer]:
-        inputs = self.inputs(examples, pad_left=True)
-        prompt_length = inputs["input_ids"].shape[1]
-        settings: dict[str, Any] = {
-            "do_sample": self.options.temperature > 0,
-            "max_new_tokens": self._most_new_tokens(prompt_length),
-            "pad_token_id": self.pad_id,
-            "num_return_sequences": 1,
-        }
-        if self.options.temperature > 0:
-            settings["temperature"] = self.options.temperature
-        generated = self.model.generate(**inputs, **settings)  # [examples, prompt + new tokens]
-        return [self._answer(tokens) for tokens in generated[:, prompt_length:].tolist()]
-
-    def _answer(self, new_tokens: list[int]) -> Answer:
-        before_stop = list(takewhile(lambda token: token not in self.stop_tokens, new_tokens))
-        if len(before_stop) == len(new_tokens):
-            self.remarks["reached --max-new-tokens before their end"] += 1
-        return {"prediction": self.tokenizer.hf.decode(before_stop, skip_special_tokens=True)}

@@ -1,31 +1,53 @@
 """Predictions for a whole text: its class, its set of classes, or its scores."""
 
-from typing import Any
+from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 from torch import Tensor
 
 from loomtrain.data import Row
-from loomtrain.errors import UserError
-from loomtrain.inference.base import Answer, Example, Predictor
-from loomtrain.tasks import classification, multi_label, regression
-from loomtrain.tasks.labelled.texts import encode_texts, texts_in
+from loomtrain.data.token_cache import Tally
+from loomtrain.inference.base import Predictor, has_nothing_in
+from loomtrain.inference.results import Answer
+from loomtrain.tasks.inputs.base import Input
+from loomtrain.tasks.inputs.texts import TextEncoder, TokenizedTextEncoder
+from loomtrain.tasks.labelled.cells import is_missing
 
 
 class Classes(Predictor):
     auto_class = "AutoModelForSequenceClassification"
+    columns: ClassVar[tuple[str, ...]] = ("prediction", "probability", "probabilities", "correct")
 
-    def example(self, row: Row) -> Example:
-        if row.column("input_ids"):
-            return self.from_ids(row)
-        texts = texts_in(row, self.data.text_column, self.data.text_pair_column, self.longest)
-        [encoded] = encode_texts(self.tokenizer, [texts], self.longest)
-        if encoded.is_truncated:
-            self.note_truncated()
-        return Example(encoded.tokens, encoded.types)
+    @cached_property
+    def _encoder(self) -> TextEncoder | TokenizedTextEncoder:
+        if self.is_tokenized:
+            return TokenizedTextEncoder(self.longest, self.is_causal)
+        return TextEncoder(self.data, self.tokenizer, self.longest)
 
-    def answers(self, examples: list[Example]) -> list[Answer]:
-        return [self.answer(logits) for logits in self.logits(examples).float().cpu()]
+    def notices(self) -> list[str]:
+        if not self.request.has_own_task or self.model.config.problem_type:
+            return []
+        return [
+            "The model was trained by a task of its own, and its outputs are read as one choice "
+            "among classes. If they mean something else, set problem_type in its config.json: "
+            "multi_label_classification for a yes or no each, or regression for plain numbers."
+        ]
+
+    def is_empty(self, row: Row) -> bool:
+        pair_column = self.data.text_pair_column
+        if not pair_column or row.column("input_ids"):
+            return super().is_empty(row)
+        # One text of a pair may be blank, as in training. With a null, there is no pair.
+        pair = [self.data.text_column, pair_column]
+        has_null = any(row.has_column(name) and is_missing(row.get(name, "")) for name in pair)
+        return has_null or has_nothing_in(row, pair)
+
+    def encode(self, rows: list[Row], tally: Tally) -> list[Input]:
+        return [text for _, text in self._encoder.inputs(rows, tally)]
+
+    def answers(self, rows: list[Row], inputs: list[Input], tally: Tally) -> list[Answer]:
+        return [self.answer(logits) for logits in self.logits(inputs).float().cpu()]
 
     def answer(self, logits: Tensor) -> Answer:
         """Return one text's answer from its logits, which are [classes]."""
@@ -37,8 +59,9 @@ class Classes(Predictor):
             "probabilities": dict(zip(self.classes, probabilities, strict=True)),
         }
 
-    def label(self, row: Row) -> Any:
-        return classification.label_of(row, self.data, self.classes)
+    def verdict(self, row: Row, row_input: Input, answer: Answer) -> Answer:
+        label = self.own_labels.class_of(row)
+        return {} if label is None else {"correct": answer["prediction"] == label}
 
 
 class ClassSets(Classes):
@@ -54,22 +77,22 @@ class ClassSets(Classes):
             "probabilities": probabilities,
         }
 
-    def label(self, row: Row) -> Any:
-        return multi_label.label_of(row, self.data, self.classes)
+    def verdict(self, row: Row, row_input: Input, answer: Answer) -> Answer:
+        labels = self.own_labels.classes_of(row)
+        return {} if labels is None else {"correct": answer["prediction"] == labels}
 
 
 class Scores(Classes):
+    columns = ("prediction", "error")
+
+    def notices(self) -> list[str]:
+        return []
+
     def answer(self, logits: Tensor) -> Answer:
         return {"prediction": logits.squeeze(0).tolist()}  # a lone score is a number, not a list
 
-    def label(self, row: Row) -> Any:
-        label = regression.label_of(row, self.data)
-        if label is not None and np.size(label) != len(self.classes):
-            raise UserError(
-                f"The model gives {len(self.classes)} scores. "
-                "Name that many columns in data.label_column."
-            )
-        return label
-
-    def compare(self, prediction: Any, label: Any) -> Answer:
-        return {"error": np.subtract(prediction, label).tolist()}
+    def verdict(self, row: Row, row_input: Input, answer: Answer) -> Answer:
+        targets = self.own_labels.targets_of(row)
+        if targets is None:
+            return {}
+        return {"error": np.subtract(answer["prediction"], np.squeeze(targets)).tolist()}

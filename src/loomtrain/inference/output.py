@@ -14,8 +14,8 @@ from loomtrain.run.records import finite
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t", ".jsonl": None}
 _TEXT: dict[str, Any] = {"encoding": "utf-8", "errors": "backslashreplace", "newline": ""}
-_FORMULA = re.compile(r"[\t\r]|\s*[-+=@\uff0d\uff0b\uff1d\uff20]")  # also in full width
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_FORMULA = re.compile(r"[\t\r]|\s*+[-+=@\uff0d\uff0b\uff1d\uff20]")  # also in full width
+_NUMBER = re.compile(r"[-+]?(\d++\.?\d*+|\.\d++)([eE][-+]?\d++)?")
 
 
 def require_new_file(out: Path) -> None:
@@ -28,6 +28,10 @@ def require_new_file(out: Path) -> None:
         tempfile.TemporaryFile(dir=out.parent).close()
     except OSError as error:
         raise UserError(f"{out} cannot be written: {error.strerror}. Name another file.") from error
+
+
+def is_table(out: Path) -> bool:
+    return _DELIMITERS.get(out.suffix.lower()) is not None
 
 
 def write_rows(out: Path, rows: Iterable[dict[str, Any]]) -> Path:

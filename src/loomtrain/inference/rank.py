@@ -1,8 +1,6 @@
 """One rank's share of the rows. Each rank holds the whole model."""
 
-from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import count, islice
 from typing import Any
 
@@ -13,28 +11,25 @@ from transformers.models.auto import modeling_auto
 from loomtrain.config import Config
 from loomtrain.data import Row
 from loomtrain.data.diagnostics import Diagnostics
-from loomtrain.data.tokenizer import load_tokenizer, with_chat_template
+from loomtrain.data.token_cache import Tally
+from loomtrain.data.tokenizer import load_tokenizer
 from loomtrain.devices.base import Device
 from loomtrain.devices.ranks.base import RankDevice
 from loomtrain.errors import UserError, short_list
-from loomtrain.inference.base import Answer, Predictor
+from loomtrain.inference.base import Predictor, token_types_of
 from loomtrain.inference.generation import Generation
 from loomtrain.inference.heads import Classes, ClassSets, Scores
-from loomtrain.inference.masks import Masks
+from loomtrain.inference.positions import Masks, Tags
 from loomtrain.inference.request import Request
-from loomtrain.inference.tags import Tags
+from loomtrain.inference.results import Chunk
 from loomtrain.resolve.device import trains_in_bf16
+from loomtrain.tasks.inputs.base import for_labelled_texts
+from loomtrain.tasks.reading.sources import with_data_settings
 from loomtrain.utils.hub import ModelSource, model_file, read_json, whole_model
 from loomtrain.utils.rng import derive_seed
 
-
-@dataclass(frozen=True)
-class Chunk:
-    """Consecutive rows, which one rank has answered."""
-
-    rows: list[dict[str, Any]]
-    answers: list[Answer]
-    remarks: Counter[str]  # see `Predictor.remarks`
+# A config.json may keep these from its training, where they would only make the model fail.
+_NOT_FOR_PREDICTING = {"output_router_logits": False, "attn_implementation": None}
 
 
 def predict_share(request: Request, node_device: Device, rank: int, ranks: int) -> Iterator[Chunk]:
@@ -43,20 +38,31 @@ def predict_share(request: Request, node_device: Device, rank: int, ranks: int) 
     The chunks, and so the batches and the random draws, are the same for any number of ranks.
     """
     device = node_device.setup(rank, ranks)
-    predictor = _load(request, device)
+    device.expect_lengths(fixed=False)  # each batch has its own, and so has each generated token
+    predictor = load_predictor(request, device)
 
     # All rows are checked first, since a bad one should not end hours of work.
-    diagnostics = Diagnostics()
-    for _, rows in _own_chunks(predictor, rank, ranks, diagnostics):
-        for row in rows:
-            predictor.read(row)
+    found_in_files = Diagnostics()
+    for _, rows in _own_chunks(predictor, rank, ranks, found_in_files):
+        predictor.read(rows, Tally())
 
     for number, rows in _own_chunks(predictor, rank, ranks):
-        predictor.remarks = _remarks_on_files(diagnostics) if number == 0 else Counter()
+        tally = Tally()
+        if number == 0:
+            tally.diagnostics.include(found_in_files)
         device.seed(derive_seed(request.config.seed, "predict", number))
         with torch.no_grad():
-            answers = predictor.predict(rows)
-        yield Chunk([row.values for row in rows], answers, predictor.remarks)
+            answers = predictor.predict(rows, tally)
+        yield Chunk(
+            rows=[row.values for row in rows],
+            answers=answers,
+            columns=predictor.columns,
+            classes=predictor.classes if "probabilities" in predictor.columns else (),
+            diagnostics=tally.diagnostics,
+            truncated=tally.truncated,
+            longest=predictor.longest,
+            notices=predictor.notices() if number == 0 else [],
+        )
 
 
 def _own_chunks(
@@ -73,15 +79,7 @@ def _own_chunks(
             yield number, chunk
 
 
-def _remarks_on_files(diagnostics: Diagnostics) -> Counter[str]:
-    remarks: Counter[str] = Counter()
-    for found in diagnostics.findings.values():
-        text = found.notice(source_name="").text.removesuffix(".")
-        remarks[f"look wrong: {text}"] = found.rows
-    return remarks
-
-
-def _load(request: Request, device: RankDevice) -> Predictor:
+def load_predictor(request: Request, device: RankDevice) -> Predictor:
     source = request.model
     config_path = model_file(source, "config.json")
     assert config_path is not None  # the request has checked that
@@ -91,11 +89,12 @@ def _load(request: Request, device: RankDevice) -> Predictor:
     dtype = _dtype(request.config, device)
     if predictor_class is Scores and hf_config.get("dtype") == "float32":
         dtype = "float32"  # bf16 has three digits, which targets far from 0 may all share
+    turned_off = {key: value for key, value in _NOT_FOR_PREDICTING.items() if key in hf_config}
     auto_class = getattr(transformers, predictor_class.auto_class)
     folder = whole_model(source)
     try:
         model, report = auto_class.from_pretrained(
-            folder, dtype=dtype, output_loading_info=True, trust_remote_code=False
+            folder, dtype=dtype, output_loading_info=True, trust_remote_code=False, **turned_off
         )
     except Exception as error:  # of any library
         raise UserError(f"transformers cannot load {source}: {error}") from error
@@ -104,8 +103,11 @@ def _load(request: Request, device: RankDevice) -> Predictor:
         raise UserError(f"{source} has no weights for {missing}. Train it, or copy it again.")
 
     tokenizer = load_tokenizer(source)
-    if tokenizer and request.config.data.chat_template:
-        tokenizer = with_chat_template(tokenizer, request.config.data.chat_template)
+    if tokenizer:
+        tokenizer = with_data_settings(tokenizer, request.config)
+    if tokenizer and predictor_class not in (Generation, Masks):
+        split_special = request.config.data.split_special_tokens
+        tokenizer = for_labelled_texts(tokenizer, split_special, token_types_of(model))
     return predictor_class(request, model.to(device.torch_device).eval(), tokenizer)
 
 

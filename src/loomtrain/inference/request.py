@@ -10,15 +10,15 @@ from loomtrain.config import Config
 from loomtrain.config.interpolation import literal
 from loomtrain.config.overrides import parse_request
 from loomtrain.config.run_settings import RunSettings
-from loomtrain.data import Location, Row, Source
+from loomtrain.data import Row, Source
 from loomtrain.data.diagnostics import Diagnostics
-from loomtrain.data.sources.csv import Dialect
-from loomtrain.data.sources.listing import file_notices
-from loomtrain.data.sources.readers import suffix_of
-from loomtrain.errors import UserError, short_list
+from loomtrain.errors import UserError
+from loomtrain.inference.given_rows import rows_of
+from loomtrain.inference.source import source_to_predict
 from loomtrain.inference.weights import find_weights
 from loomtrain.resolve.load import load_request
 from loomtrain.run.stored import prompt_form_missing_from
+from loomtrain.specs.tasks import ALIGNMENT_TASKS, CAUSAL_LM, MASKED_LM
 from loomtrain.utils.hub import ModelSource
 
 logger = logging.getLogger(__name__)
@@ -30,7 +30,9 @@ _INHERITED = (
     "text_pair_column",
     "label_column",
     "label_names",
+    "merge_numeric_labels",
     "label_delimiter",
+    "decimal_mark",
     "column_names",
     "delimiter",
     "quoting",
@@ -38,6 +40,7 @@ _INHERITED = (
     "always_add_bos",
     "split_special_tokens",
     "split_long_rows",
+    "spaces_begin_words",
 )
 # The keys and sections that an override may usefully set.
 _OBEYED = (
@@ -72,6 +75,7 @@ class Request:
     config: Config
     data: Source | list[Row]
     options: Options
+    has_own_task: bool  # whether a task of the user's own is known to have trained the model
 
     def rows(self, diagnostics: Diagnostics | None = None) -> Iterator[Row]:
         return self.data.rows(diagnostics) if isinstance(self.data, Source) else iter(self.data)
@@ -94,21 +98,19 @@ def make_request(
 
     weights = find_weights(source, scratch)
     config = _config_for(weights.trained, overrides)
-    rows = _source_for(data, config) if isinstance(data, str) else _rows_of(data, config)
     logger.info(f"Predicting with {weights.name}.")
-    if isinstance(rows, Source):
-        for notice in file_notices(rows):
-            logger.info(notice.text)
+    rows = source_to_predict(config, data) if isinstance(data, str) else rows_of(data, config.data)
 
     if not options.prompt_form:
         options = replace(options, prompt_form=prompt_form_missing_from(source))
-    return Request(weights.model, config, rows, options)
+    has_own_task = weights.trained is not None and isinstance(weights.trained.values["task"], dict)
+    return Request(weights.model, config, rows, options, has_own_task)
 
 
 def _config_for(trained: RunSettings | None, overrides: Sequence[str]) -> Config:
     inherited = {}
     if trained:
-        inherited = {name: trained.values[f"data.{name}"] for name in _INHERITED}
+        inherited = _inherited_from(trained.values)
     data = literal(inherited) | {"micro_batch_size": BATCH_SIZE}
     request = parse_request({"data": data}, overrides)
     config = load_request(request, check=lambda config: ())
@@ -119,63 +121,16 @@ def _config_for(trained: RunSettings | None, overrides: Sequence[str]) -> Config
     return config
 
 
+def _inherited_from(trained: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings under `data` by which the model's run encoded its rows."""
+    inherited = {name: trained[f"data.{name}"] for name in _INHERITED}
+    if trained["task"] not in (CAUSAL_LM.name, MASKED_LM.name):  # whose blocks are no limit
+        length = trained["data.seq_length"] or trained["model.encoder_seq_length"]
+        inherited["seq_length"] = length
+    if not any(trained.get(f"model_alignment_strategy.{name}") for name in ALIGNMENT_TASKS):
+        del inherited["always_add_bos"]  # which only fine-tuning obeys
+    return inherited
+
+
 def _is_obeyed(key: str) -> bool:
     return any(key == obeyed or key.startswith(f"{obeyed}.") for obeyed in _OBEYED)
-
-
-def _source_for(location: str, config: Config) -> Source:
-    """Open the rows to predict on.
-
-    The run's delimiter and column names describe its own files. So they hold only where this
-    file has no usable header, and they fit it.
-    """
-    data = config.data
-    given = config.origin.request.keys if config.origin.request else set()
-    inherited_dialect = Dialect(data.column_names, data.delimiter, data.quoting)
-    given_dialect = Dialect(
-        data.column_names if "data.column_names" in given else None,
-        data.delimiter if "data.delimiter" in given else None,
-        data.quoting if "data.quoting" in given else None,
-    )
-    as_given = Source(location, "test", data.dev_choose_samples, given_dialect)
-    as_inherited = replace(as_given, dialect=inherited_dialect)
-
-    is_table = as_given.dataset is None and suffix_of(as_given.files[0]) in (".csv", ".tsv")
-    has_header = is_table and _has_column(as_given, data.text_column)
-    if has_header or not _has_column(as_inherited, data.text_column):
-        as_given.first()  # which raises now if it cannot be read
-        return as_given
-
-    takes_column_names = inherited_dialect.columns != given_dialect.columns
-    if takes_column_names and "data.column_names" in as_inherited.used_keys():
-        names = short_list(data.column_names or ())
-        logger.info(f"{location} is read with the run's data.column_names: {names}.")
-    return as_inherited
-
-
-def _has_column(source: Source, name: str) -> bool:
-    try:
-        return source.first().column(name) is not None
-    except UserError:
-        return False
-
-
-def _rows_of(items: Sequence[Any], config: Config) -> list[Row]:
-    """Make rows of texts, pairs of texts, or mappings of columns."""
-    columns = [config.data.text_column]
-    wanted = "one text, unless you set data.text_pair_column"
-    if config.data.text_pair_column:
-        columns.append(config.data.text_pair_column)
-        wanted = "a pair of texts"
-
-    rows = []
-    for number, item in enumerate(items, 1):
-        if isinstance(item, dict):
-            values = item
-        else:
-            texts = [item] if isinstance(item, str) else item
-            if not isinstance(texts, tuple | list) or len(texts) != len(columns):
-                raise UserError(f"Input {number} does not suit this model, which takes {wanted}.")
-            values = dict(zip(columns, texts, strict=True))
-        rows.append(Row(Location.of_input(number), values, columns_known=True))
-    return rows

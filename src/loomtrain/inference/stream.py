@@ -2,7 +2,6 @@
 
 import logging
 import tempfile
-from collections import Counter
 from collections.abc import Generator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,6 +13,7 @@ from loomtrain.config import Config
 from loomtrain.devices.base import Device
 from loomtrain.errors import UserError
 from loomtrain.inference.request import Options, make_request
+from loomtrain.inference.results import Results
 from loomtrain.inference.workers import in_turn
 from loomtrain.launch.environment import detect_launcher
 from loomtrain.resolve.layout import layout_of
@@ -24,9 +24,16 @@ logger = logging.getLogger(__name__)
 
 
 def predictions(
-    source: str, data: str | Sequence[Any], overrides: Sequence[str], options: Options
+    source: str,
+    data: str | Sequence[Any],
+    overrides: Sequence[str],
+    options: Options,
+    for_table: bool,
 ) -> Generator[dict[str, Any], None, None]:
-    """Yield each row with its answer. `data` says where the rows are, or is the rows themselves."""
+    """Yield each row with its answer. `data` says where the rows are, or is the rows themselves.
+
+    A table gets a column for each class's probability.
+    """
     with tempfile.TemporaryDirectory(prefix="loomtrain-") as scratch:
         request = make_request(source, data, overrides, options, Path(scratch))
         device = _select_device(request.config)
@@ -36,25 +43,18 @@ def predictions(
         shares = [partial(predict_share, request, device, rank, ranks) for rank in range(ranks)]
         chunks = in_turn(shares, Path(scratch)) if ranks > 1 else shares[0]()
 
-        verdicts: Counter[bool | None] = Counter()  # None for a row without a label
-        remarks: Counter[str] = Counter()
+        results = Results(for_table)
         with console.progress_bar(ticking=False) as bar:
             progress = bar.add_task("predicting", total=None, note="")
             for chunk in chunks:
-                remarks += chunk.remarks
-                verdicts.update(answer.get("correct") for answer in chunk.answers)
-                bar.update(progress, note=f"{verdicts.total():,} rows", refresh=True)
-                for row, answer in zip(chunk.rows, chunk.answers, strict=True):
-                    yield _joined(row, answer, remarks)
+                for notice in chunk.notices:
+                    logger.info(notice)
+                rows = results.add(chunk)
+                bar.update(progress, note=f"{results.rows:,} rows", refresh=True)
+                yield from rows
 
-    for remark, count in remarks.items():
-        logger.info(f"{count:,} of the {verdicts.total():,} rows {remark}.")
-    labelled = verdicts[True] + verdicts[False]
-    if labelled:
-        logger.info(
-            f"{verdicts[False]:,} of the {labelled:,} rows with a label are wrong: "
-            "see the column `correct`."
-        )
+    for remark in results.remarks(data if isinstance(data, str) else "the input"):
+        logger.info(remark)
 
 
 def _select_device(config: Config) -> Device:
@@ -80,15 +80,3 @@ def _count_ranks(config: Config, device: Device) -> int:
             "Lower trainer.devices."
         )
     return ranks
-
-
-def _joined(row: dict[str, Any], answer: dict[str, Any], remarks: Counter[str]) -> dict[str, Any]:
-    """Add the answer's columns to a row. A column of the row that has such a name is renamed."""
-    joined = dict(row)
-    for name in row.keys() & {"prediction", *answer}:
-        new_name = f"input_{name}"
-        while new_name in joined:
-            new_name = f"input_{new_name}"
-        joined[new_name] = joined.pop(name)
-        remarks[f"have a column {name}, which is kept as {new_name}"] += 1
-    return joined | answer

@@ -6,10 +6,11 @@ from functools import partial
 from pathlib import Path
 
 from loomtrain.config.run_settings import RunSettings
-from loomtrain.errors import UserError, short_list
+from loomtrain.errors import RunError, UserError, short_list
 from loomtrain.inference.workers import in_turn
 from loomtrain.resolve.locate import METRICS_FILE, Kind, locate
 from loomtrain.run.stored import find_checkpoint, has_finished, run_around, settings_in
+from loomtrain.utils.files import DiskFullError, writing
 from loomtrain.utils.hub import ModelSource, model_file, model_source, refuse_adapter
 from loomtrain.utils.repositories import Repository
 
@@ -67,5 +68,13 @@ def _export_checkpoint(source: str, out: Path) -> Iterator[Weights]:
     from loomtrain.interop.hf.export import export
 
     checkpoint = open_checkpoint(find_checkpoint(source, prefer_exported=True))
-    export(checkpoint, out)
+    try:
+        with writing(out):
+            export(checkpoint, out)
+    except DiskFullError as error:
+        raise RunError(
+            f"A checkpoint's model is written to a temporary folder first, and {out.parent.parent} "
+            "is full. Set the variable TMPDIR to a folder with room, or run `loomtrain export` on "
+            "the checkpoint and name the result."
+        ) from error
     yield Weights(str(checkpoint.folder), out, checkpoint.meta.settings)

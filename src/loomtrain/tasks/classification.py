@@ -1,11 +1,12 @@
 """One class for each text, or pair of texts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from loomtrain.config.schema import Data
 from loomtrain.data import Columns, MicroBatch, Row, Sequence, Source
+from loomtrain.resolve.architecture import ModelNeeds
 from loomtrain.specs.tasks import CLASSIFICATION, DeclaredTask
 from loomtrain.tasks.labelled.cells import label_column
 from loomtrain.tasks.labelled.class_objective import ClassCounts, ClassObjective
@@ -50,6 +51,12 @@ class _ClassAnswers:
 
 class ClassificationReader(ClassReader):
     refusal_to_prepare = None
+
+    def needs(self) -> ModelNeeds:
+        needs = super().needs()
+        if isinstance(self.config.task, dict):  # or `predict` would doubt what its outputs mean
+            return replace(needs, problem_type="single_label_classification")
+        return needs
 
     def read_labelled(self, source: Source) -> LabelledCache:
         data = self.config.data

@@ -11,7 +11,6 @@ from loomtrain.config import Config
 from loomtrain.data import Columns, MicroBatch, Sequence, Source
 from loomtrain.errors import UserError
 from loomtrain.specs.families.architecture import Architecture
-from loomtrain.tasks.labelled.cells import label_columns
 from loomtrain.tasks.labelled.class_objective import ClassCounts, ClassObjective
 from loomtrain.tasks.labelled.class_reader import ClassReader, LabelledCache
 from loomtrain.tasks.labelled.classes import Classes

@@ -1,6 +1,5 @@
 """A run's first examples as text, with what is learned marked, and the spread of their lengths."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -11,6 +10,7 @@ from loomtrain.config import Config
 from loomtrain.data import IGNORE, Columns, Rows, Sequence
 from loomtrain.data.mixture import Mixture
 from loomtrain.specs.families.family import Head
+from loomtrain.tasks.decoding import text_after
 from loomtrain.tasks.objective import Objective
 from loomtrain.tasks.reading.sources import sampler_of
 from loomtrain.utils import console
@@ -113,12 +113,11 @@ class _ExampleWriter:
         return f"{beginning} [… {stop - start - 2 * kept:,} tokens …] {end}"
 
     def _decode_in_context(self, tokens: np.ndarray, start: int, stop: int) -> str:
-        """Decode some tokens after those before them: alone, one may lose the space before it."""
-        first = max(0, start - _CONTEXT)
-        context = self._decode(tokens[first:start].tolist())
-        with_context = self._decode(tokens[first:stop].tolist())
-        shared = os.path.commonprefix([context, with_context])  # noqa: RUF071 (these are no paths)
-        return with_context.removeprefix(shared)
+        tokenizer = self.objective.tokenizer
+        own = tokens[start:stop].tolist()
+        if tokenizer is None:
+            return (" " if start else "") + self._decode(own)
+        return text_after(tokenizer, tokens[max(0, start - _CONTEXT) : start].tolist(), own)
 
     def _decode(self, tokens: list[int]) -> str:
         tokenizer = self.objective.tokenizer

@@ -81,8 +81,9 @@ class RegressionReader(LabelledReader):
             digits = summary.thousands.replace(".", "").replace(",", "")
             self.findings.tell(
                 "thousands",
-                f"In {source.location}, {summary.thousands} is read as {digits}, since other numbers "
-                "have the other mark before their decimals. To change that, set data.decimal_mark.",
+                f"In {source.location}, {summary.thousands} is read as {digits}, since other "
+                "numbers have the other mark before their decimals. To change that, set "
+                "data.decimal_mark.",
             )
 
     def _refuse_totals(self, location: Location, source: Source) -> None:

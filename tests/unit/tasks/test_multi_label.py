@@ -85,6 +85,9 @@ def test_balanced_weights_give_the_loss_of_torch(read_sets):
     [
         (texts(["a,b", "a|c"]), [], "line 2: 'label' could be split at ',' or at '|'"),
         (texts([[0, 1], [0.3, 1]]), [], "line 2 has '0.3' in 'label'"),
+        (texts([["a", None]]), [], "line 1 has an empty label"),
+        (texts([{"a": 1}]), [], "in place of that object"),
+        (texts([[{"name": "a"}]]), [], "in place of that object"),
         (texts([[0, 1]] * 100 + [[1]]), [], "line 101 has 1 values"),
         ([{"text": "a", "x": 1, "y": -1}], ["data.label_column=[x,y]"], "line 1 has '-1' in 'y'"),
     ],

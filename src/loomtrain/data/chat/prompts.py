@@ -134,7 +134,7 @@ class PromptReader:
         return self._of_column(fields, prompt, answer=sides[0])
 
     def _of_column(self, fields: Fields, *names: str, answer: str | None = None) -> TokenizedChat:
-        """Read the first of these columns that the row has. `answer` is the column of its answer."""
+        """Read the first of these columns that the row has. The column `answer` goes with it."""
         column = fields.has(*names)
         assert column
         unquote(fields, column)

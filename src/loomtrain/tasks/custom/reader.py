@@ -90,15 +90,16 @@ class CustomReader(LabelledReader):
         if self._outputs is None:
             return needs
         keeps_head = self.architecture.labels == self._outputs
-        return replace(needs, labels=self._outputs, problem_type=self._problem_type(), keeps_head=keeps_head)
+        return replace(
+            needs, labels=self._outputs, problem_type=self._problem_type(), keeps_head=keeps_head
+        )
 
     def _problem_type(self) -> str | None:
         """Return what the exported config.json says of the head's logits."""
         declared = self.users_task.problem_type
         if declared not in (None, *_PROBLEM_TYPES):
-            raise UserError(
-                f"{self._name}.problem_type is {declared!r}. {suggest(str(declared), _PROBLEM_TYPES)}"
-            )
+            fix = suggest(str(declared), _PROBLEM_TYPES)
+            raise UserError(f"{self._name}.problem_type is {declared!r}. {fix}")
         if declared or self.head is not Head.CLASSIFICATION:
             return declared
         # Only its loss knows what the logits of a task with targets mean, so they stay as they are.

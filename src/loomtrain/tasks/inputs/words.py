@@ -18,6 +18,8 @@ from loomtrain.tasks.inputs.base import CHARACTERS_A_TOKEN, NO_TOKEN, Input
 from loomtrain.tasks.labelled.cells import as_list
 from loomtrain.tasks.reading.options import Options, tokenizer_key
 
+WORD_COLUMNS = ("tokens", "words")
+
 _WORD_WITHOUT_TOKEN = Finding(
     "word-without-token", "{row} has a word without a token of its own, which is not tagged."
 )
@@ -120,7 +122,7 @@ def word_column(row: Row, text_column: str) -> str:
     """Return the column of words. By default, `tokens` or `words` goes before a `text` string."""
     if text_column != "text" or isinstance(row.values.get("text"), list):
         return text_column
-    return row.column("tokens", "words") or text_column
+    return row.column(*WORD_COLUMNS) or text_column
 
 
 def words_of(row: Row, text_column: str) -> list[str]:

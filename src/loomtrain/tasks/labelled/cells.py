@@ -11,6 +11,7 @@ from loomtrain.errors import UserError
 
 LABEL_COLUMN = "data.label_column"  # the setting that an error about a missing column names
 NO_LABEL = -1  # in a column that is a ClassLabel of `datasets`, and in many test sets
+WORDS_FOR_MISSING = ("na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?", "-")
 
 _NUMBER = re.compile(r"[-+]?(\d++[.,]?\d*+|\.\d+)(e[-+]?\d+)?", re.I)
 _WHOLE_NUMBER = re.compile(r"(-?\d++)\.0++")  # as a column of numbers with a gap in it is saved

@@ -15,25 +15,24 @@ from loomtrain.resolve.architecture import ModelNeeds
 from loomtrain.resolve.sources import train_sources_of
 from loomtrain.specs.families.architecture import Architecture
 from loomtrain.specs.families.family import Head
+from loomtrain.tasks.labelled.cells import without_zeros
+from loomtrain.tasks.labelled.class_weights import check_weights, weights_by_name
 from loomtrain.tasks.labelled.classes import (
     MOST_LISTED,
     Classes,
     choose_classes,
     class_id,
-    is_unnamed,
     fits_unnamed_head,
+    is_unnamed,
     names_by_number,
     numbered,
 )
 from loomtrain.tasks.labelled.label_checks import Census, setting_that_names
 from loomtrain.tasks.labelled.labels import LabelledRows, LabelSummary
 from loomtrain.tasks.labelled.reader import LabelledReader
-from loomtrain.tasks.labelled.cells import without_zeros
 from loomtrain.tasks.labelled.spellings import with_one_spelling, zeros_tell_classes_apart
-from loomtrain.tasks.labelled.class_weights import check_weights, weights_by_name
 from loomtrain.tasks.prepared import LabelStats, PreparedData
 from loomtrain.utils.files import digest
-
 
 
 class LabelledCache(NamedTuple):

@@ -3,7 +3,13 @@
 import numpy as np
 
 from loomtrain.errors import UserError, short_list, suggest
-from loomtrain.tasks.labelled.classes import MOST_LISTED, Classes, LabelNames, class_id, names_by_number
+from loomtrain.tasks.labelled.classes import (
+    MOST_LISTED,
+    Classes,
+    LabelNames,
+    class_id,
+    names_by_number,
+)
 
 
 def weights_by_name(

@@ -8,11 +8,10 @@ from functools import cached_property
 
 from loomtrain.data import Location
 from loomtrain.data.sources.row import same_name
-from loomtrain.tasks.labelled.cells import as_number
+from loomtrain.tasks.labelled.cells import WORDS_FOR_MISSING, as_number
 from loomtrain.tasks.labelled.classes import Classes
 from loomtrain.tasks.labelled.labels import LabelSummary
 
-_WORDS_FOR_MISSING = ("na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?", "-")
 # A class with one row is pointed out where half of the rows are in classes with this many.
 _LARGE_CLASS = 20
 _MOST_SHOWN = 3
@@ -55,7 +54,7 @@ class Census:
         if any(same_name(name, column) for column in self._columns):
             return "is the column's own name"
         is_punctuation_tag = are_tags and len(name) == 1
-        if name.casefold() in _WORDS_FOR_MISSING and not is_punctuation_tag:
+        if name.casefold() in WORDS_FOR_MISSING and not is_punctuation_tag:
             return "usually marks a missing value"
         if name in self._in_totals and self.counts[name] == 1:
             return "is in a row of totals"

@@ -12,7 +12,16 @@ from loomtrain.errors import UserError
 from loomtrain.specs.families.architecture import Architecture
 from loomtrain.specs.target_scale import TargetScale
 from loomtrain.tasks.labelled.cells import LABEL_COLUMN, NO_LABEL, as_number, is_total
-from loomtrain.tasks.labelled.numbers import COMMA, EITHER, MARKS, POINT, is_ambiguous, mark_shown_by, marks_shown_by, number_with
+from loomtrain.tasks.labelled.numbers import (
+    COMMA,
+    EITHER,
+    MARKS,
+    POINT,
+    is_ambiguous,
+    mark_shown_by,
+    marks_shown_by,
+    number_with,
+)
 from loomtrain.tasks.labelled.texts import Cells, TextSummary
 from loomtrain.tasks.reading.options import Options
 

@@ -1,5 +1,6 @@
 """A config's sources, its tokenizer, and the order of its training rows."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from loomtrain.config import Config
@@ -44,12 +45,17 @@ def _sources(
     limit: int | None,
     held_out: tuple[Source, ...],
 ) -> list[Source]:
-    data = config.data
-    dialect = Dialect(data.column_names, data.delimiter, data.quoting)
     return [
-        Source(location, split, limit, dialect, held_out, number, commits=config.commits)
+        replace(source_at(config, location, split, limit), held_out=held_out, number=number)
         for number, location in enumerate(locations)
     ]
+
+
+def source_at(config: Config, location: str, split: str, limit: int | None) -> Source:
+    """Return the rows at a location, as the config describes its files. Every command uses this."""
+    data = config.data
+    dialect = Dialect(data.column_names, data.delimiter, data.quoting)
+    return Source(location, split, limit, dialect, commits=config.commits)
 
 
 def order_seed(config: Config) -> int | None:
@@ -69,8 +75,11 @@ def sampler_of(config: Config, rows: Rows | None) -> Sampler:
 def tokenizer_of(config: Config) -> Tokenizer | None:
     """Load the run's tokenizer, or train one if the config asks for that."""
     tokenizer = _plain_tokenizer(config)
-    if tokenizer is None:
-        return None
+    return with_data_settings(tokenizer, config) if tokenizer else None
+
+
+def with_data_settings(tokenizer: Tokenizer, config: Config) -> Tokenizer:
+    """Return a tokenizer as the settings under `data` change it, for training or for `predict`."""
     if config.data.split_special_tokens:
         tokenizer = with_splittable_controls(tokenizer)
     if config.data.chat_template:

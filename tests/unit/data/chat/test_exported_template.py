@@ -7,14 +7,12 @@ from pathlib import Path
 import pytest
 import transformers
 from helpers.chat import DPO, PLAIN, assistant, template, user
+from helpers.predicting import fed_to_model
 from helpers.zoo import write_rows
 
 from loomtrain import UserError
 from loomtrain.data.chat.exported_template import add_trained_template
 from loomtrain.data.chat.summary import PromptForm
-from loomtrain.data.tokenizer import load_tokenizer
-from loomtrain.inference.generation import Generation
-from loomtrain.inference.request import Options, make_request
 
 NO_TEMPLATE = "data.prompt_form=plain"
 ADD_BOS = "data.always_add_bos=true"
@@ -58,10 +56,7 @@ def last_prompt(got):
 
 def predicted_from(source, data):
     """Return the tokens that `predict` gives the model for the first row."""
-    request = make_request(str(source), data, [], Options(), Path("scratch"))
-    model = transformers.AutoModelForCausalLM.from_pretrained(request.model)
-    predictor = Generation(request, model, load_tokenizer(request.model))
-    return predictor.example(next(predictor.rows())).tokens
+    return fed_to_model(source, data, max_new_tokens=1)[0].tokens
 
 
 @pytest.mark.parametrize(
