@@ -8,11 +8,13 @@ import torch
 import transformers
 from helpers.one_device import gradients_of, inputs_of, run_of
 from helpers.oracle import assert_rounding
+from helpers.predicting import cells, predicted
 from helpers.prepared import notice
 from helpers.processes import ROOT, command, summary
 from helpers.zoo import load, write_rows
 
-from loomtrain import UserError
+from loomtrain import UserError, load_config
+from loomtrain.run.spec import make_run_spec
 
 REVIEWS = ROOT / "examples/reviews.csv"
 EXAMPLE = (
@@ -99,6 +101,24 @@ def test_the_example_exports_a_model_with_its_scores():
         guess = 1 + len([answer for answer in answers if answer["score"] > 0])
         errors.append(abs(guess - int(stars)))
     assert summary("run")["val_error"] == pytest.approx(sum(errors) / len(errors))
+
+    # `predict` names each question that the model answers with yes.
+    predictions = cells(predicted("run", REVIEWS), "prediction")
+    guesses = [1 + len(answered_yes) for answered_yes in predictions]
+    assert [abs(guess - int(row[1])) for guess, row in zip(guesses, rows, strict=True)] == errors
+
+
+@pytest.mark.parametrize(
+    ("body", "problem_type"),
+    [
+        ("pass", "single_label_classification"),
+        ("target_size = 1\n" + giving("self.text(row['text'], targets=[0.5])"), "regression"),
+        ("problem_type = 'multi_label_classification'", "multi_label_classification"),
+    ],
+    ids=["labels", "targets", "declared"],
+)
+def test_the_model_says_what_its_outputs_mean(zoo, body, problem_type):
+    assert inputs_of(*own(zoo, body)).architecture.hf["problem_type"] == problem_type
 
 
 FOCAL = """
@@ -196,6 +216,13 @@ def test_a_setting_is_said_to_have_no_effect_unless_the_task_reads_it(zoo, body,
     for _ in ("read", "cached"):
         notices = inputs_of(*words, "data.class_weights=[1,2]").notices
         assert any("data.class_weights" in notice.text for notice in notices) != is_read
+
+
+def test_a_preview_calls_no_setting_unused_that_the_loss_may_read(zoo):
+    path, *words = own(zoo, returning("Loss.of(batch, each * self.config.data.class_weights[0])"))
+    config = load_config(path, [*words, "data.class_weights=[1,2]"])
+    notices = make_run_spec(config, with_weights=False).notices
+    assert not any("data.class_weights" in notice.text for notice in notices)
 
 
 @pytest.mark.parametrize(

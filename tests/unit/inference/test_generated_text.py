@@ -97,5 +97,5 @@ def test_a_text_that_was_cut_short_is_named(folders, told):
 )
 def test_what_a_config_keeps_from_its_training_changes_no_text(zoo, left_over):
     prompts = ["w1", "w2 w3 w4"]
-    found = predicted(edited(zoo, "mixtral", **left_over), prompts, max_new_tokens=3)
-    assert found == predicted(zoo.folder("mixtral"), prompts, max_new_tokens=3)
+    found = predicted(edited(zoo, "mixtral+lm", **left_over), prompts, max_new_tokens=3)
+    assert found == predicted(zoo.folder("mixtral+lm"), prompts, max_new_tokens=3)

@@ -155,7 +155,7 @@ def test_a_conll_file_needs_no_tags(tagger):
 def test_a_conversations_own_answer_may_be_lacking(zoo):
     asked = [{"role": "user", "content": "w1"}]
     rows = [{"messages": [*asked, {"role": "assistant", "content": None}]}, {"messages": asked}]
-    chat_template = "data.chat_template='{% for m in messages %}{{ m.content }} {% endfor %}'"
+    chat_template = "data.chat_template={% for m in messages %}{{ m.content }} {% endfor %}"
     fed = fed_to_model(zoo.folder("llama"), rows, chat_template, max_new_tokens=1)
     assert [part.tokens for part in fed] == [[6], [6]]
 

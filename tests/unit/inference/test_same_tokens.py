@@ -53,7 +53,9 @@ def without(rows, *names):
 def trained_on(spec):
     sequences = sequences_of(spec)
     types = [0 * part.tokens if part.types is None else part.types for part in sequences]
-    return [Fed(part.tokens.tolist(), row.tolist()) for part, row in zip(sequences, types, strict=True)]
+    return [
+        Fed(part.tokens.tolist(), row.tolist()) for part, row in zip(sequences, types, strict=True)
+    ]
 
 
 # The tasks with labels.
@@ -94,7 +96,10 @@ def labelled_rows(task, as_ids, random):
             tokens = [2, *random.integers(5, 40, words).tolist(), 3]
             row = {"input_ids": tokens, "label": row["label"]}
         if as_ids and task == "token_classification":
-            row = {"input_ids": tokens, "labels": [IGNORE, *(np.arange(words) % 3).tolist(), IGNORE]}
+            row = {
+                "input_ids": tokens,
+                "labels": [IGNORE, *(np.arange(words) % 3).tolist(), IGNORE],
+            }
         rows.append(row)
     return rows
 
@@ -173,7 +178,10 @@ CONVERSATIONS = [
 ]
 WITH_TOOLS = [lambda q, a: {"messages": [user(q), *CALLED, assistant(a)], "tools": [TOOL]}]
 MARKED_ROWS = [
-    lambda q, a: {"input_ids": [1, *range(20, 20 + len(q)), 9], "labels": [IGNORE] * (len(q) + 1) + [9]},
+    lambda q, a: {
+        "input_ids": [1, *range(20, 20 + len(q)), 9],
+        "labels": [IGNORE] * (len(q) + 1) + [9],
+    },
     lambda q, a: {"segments": [{"text": q, "label": False}, {"text": a, "label": True}]},
 ]
 STRING_PAIRS = [

@@ -12,10 +12,10 @@ FAR_FROM_ZERO = texts([100_001, 100_002, 100_003])
 
 
 def test_targets_are_read_as_written(zoo):
-    table = written("a.csv", "text;label\nw1;0,125\nw1; \u22122.5e1\nw1;3\nw1;1,234")
+    table = written("a.csv", "text;label\nw1;0,125\nw1; \u22122.5e1\nw1;3\nw1;1.2345")
     spec = read(zoo, "bert_masked", table, *UNSCALED)
     targets = [sequence.targets.item() for sequence in sequences_of(spec)]
-    assert targets == pytest.approx([0.125, -25, 3, 1.234])
+    assert targets == pytest.approx([0.125, -25, 3, 1.2345])
     assert spec.architecture.labels == ("label",)
 
 

@@ -4,6 +4,7 @@ from itertools import pairwise
 from typing import Any
 
 from loomtrain.config import Config
+from loomtrain.config.settings import SETTINGS
 from loomtrain.data import IGNORE, Columns, MicroBatch, Sequence
 from loomtrain.specs.families.architecture import Architecture
 from loomtrain.tasks.custom.reader import CustomReader
@@ -20,7 +21,7 @@ class CustomObjective(Objective):
         super().__init__(config, architecture, data)
         users_task = reader.users_task
         self._users_task = users_task
-        self._settings = reader.context.settings
+        self._context = reader.context
         self.sequences_in_example = users_task.sequences_in_example
         self.target_size = users_task.target_size
         if users_task.sum_shapes is None:
@@ -44,11 +45,14 @@ class CustomObjective(Objective):
         return sequences
 
     def loss(self, outputs: Any, batch: MicroBatch) -> Loss:
+        self._context.has_run_loss = True
         return self._users_task.loss(outputs, batch)
 
     def compute_metrics(self, loss: Loss) -> dict[str, float]:
         return self._users_task.compute_metrics(loss)
 
     def used_keys(self) -> set[str]:
-        """Return the settings that the user's code has read so far, also in trying its loss."""
-        return self._settings.keys_read
+        """Return the settings that the user's code has read. Its loss may yet read any."""
+        if not self._context.has_run_loss:
+            return set(SETTINGS)
+        return self._context.settings.keys_read

@@ -48,6 +48,7 @@ class TaskContext:
     pooling: Pooling
     settings: WatchedSettings
     truncated_texts: int = 0
+    has_run_loss: bool = False  # `preview` and `plan` read the data without trying it
 
 
 class CustomTask(DeclaredTask, ABC):

@@ -186,3 +186,16 @@ def test_such_forms_are_refused_across_sources_too(read):
 def test_with_plain_the_export_writes_the_commonest_form(read, export):
     got = read(MIXED, NO_TEMPLATE, tokenizer="base")
     assert served(export(got), [user("a b")]) == last_prompt(got)
+
+
+CHATML = {"heading": "<|im_start|>{{ m.role }}\n", "prompt": "<|im_start|>assistant\n"}
+
+
+def test_a_template_that_ends_answers_with_a_token_which_the_tokenizer_lacks_is_refused(read):
+    with pytest.raises(UserError, match=r"ends answers with <\|im_end\|>, which is no token"):
+        read(INSTRUCTION, chat=template(close="<|im_end|>\n", **CHATML))
+
+
+def test_such_a_template_serves_once_it_ends_them_with_eos(read):
+    got = read(INSTRUCTION, chat=template(close="{{ eos_token }}", **CHATML))
+    assert got.texts[0].endswith("«c</s>»")

@@ -25,7 +25,9 @@ def classes_of(zoo):
     """Returns the class of each training row."""
 
     def names(data, *overrides):
-        return [name for [name] in class_names(read(zoo, "bert_masked", data, CLASSIFY, *overrides))]
+        return [
+            name for [name] in class_names(read(zoo, "bert_masked", data, CLASSIFY, *overrides))
+        ]
 
     return names
 
@@ -102,7 +104,7 @@ def test_a_head_without_names_is_scored_by_the_numbers_of_a_class_label(zoo, nam
     rows.cast_column("label", datasets.ClassLabel(names=names)).to_parquet("a.parquet")
     logits = [3.0, 5.0, 7.0][: len(names)]
     spec = only_scored(zoo, logits, "a.parquet")
-    assert spec.pretrained.found["classifier.bias"].read().tolist() == logits
+    assert spec.pretrained.found["head.classifier.bias"].read().tolist() == logits
     assert spec.architecture.labels == tuple(names)
     assert class_names(spec, spec.data.validation) == [["neg"], ["pos"]]
 

@@ -55,7 +55,7 @@ def test_unread_columns_are_named(zoo, model, unread):
     [
         ("llama", None, "split_long_rows"),
         ("bert_masked", None, "split_long_rows"),
-        ("bert_classes", None, "label_column label_names"),
+        ("bert_classes", None, "label_column label_names merge_numeric_labels"),
         ("llama", "a.txt", "split_special_tokens val_fraction"),
         (
             "llama",
