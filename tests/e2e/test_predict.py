@@ -250,8 +250,9 @@ def chat_model(zoo):
 
 def generated_by_pipeline(folder, prompt):
     pipeline = transformers.pipeline("text-generation", folder)
-    [answer] = pipeline(prompt, do_sample=False, max_new_tokens=8, return_full_text=False)
-    return answer["generated_text"]
+    greedy = {"do_sample": False, "max_new_tokens": 8}
+    [answer] = pipeline(prompt, return_full_text=False, skip_special_tokens=False, **greedy)
+    return answer["generated_text"].removesuffix("[SEP]").rstrip()  # which it stops at
 
 
 def test_generated_text_is_that_of_the_pipeline(chat_model):

@@ -32,6 +32,9 @@ _ALIGNMENT = "model_alignment_strategy"
 _LACKED_BY_VERSION_3: dict[str, Any] = {
     # Reading files.
     # Tasks and labels.
+    "data.spaces_begin_words": False,
+    "data.merge_numeric_labels": True,
+    "data.decimal_mark": "either",
     # Tokenizers and exports.
     # Models and data sets on the Hub.
     # The step and its devices.

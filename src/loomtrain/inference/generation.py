@@ -15,7 +15,7 @@ from loomtrain.inference.base import Predictor, has_nothing_in
 from loomtrain.inference.request import Request
 from loomtrain.inference.results import Answer
 from loomtrain.resolve.stop_tokens import listed
-from loomtrain.tasks.decoding import text_after
+from loomtrain.tasks.decoding import answer_to
 from loomtrain.tasks.inputs.base import Input
 
 _CUT_SHORT = Finding("cut-short", "{row} reached --max-new-tokens before its end.")
@@ -106,7 +106,7 @@ class Generation(Predictor):
             written = list(takewhile(lambda token: token not in self.stop_tokens, tokens))
             if len(written) == len(tokens):
                 tally.diagnostics.report(_CUT_SHORT, row.location)
-            answers.append({"prediction": text_after(self.tokenizer, prompt.tokens, written)})
+            answers.append({"prediction": answer_to(self.tokenizer, prompt.tokens, written)})
         return answers
 
     def _sampling(self) -> dict[str, Any]:

@@ -30,6 +30,7 @@ from loomtrain.utils.rng import derive_seed
 
 # A config.json may keep these from its training, where they would only make the model fail.
 _NOT_FOR_PREDICTING = {"output_router_logits": False, "attn_implementation": None}
+_GROUPED_ALIGNMENT = 16  # bytes
 
 
 def predict_share(request: Request, node_device: Device, rank: int, ranks: int) -> Iterator[Chunk]:
@@ -101,6 +102,8 @@ def load_predictor(request: Request, device: RankDevice) -> Predictor:
     if report["missing_keys"]:
         missing = short_list(sorted(report["missing_keys"]))
         raise UserError(f"{source} has no weights for {missing}. Train it, or copy it again.")
+    if _has_unaligned_experts(model):
+        model.set_experts_implementation("eager")
 
     tokenizer = load_tokenizer(source)
     if tokenizer:
@@ -109,6 +112,16 @@ def load_predictor(request: Request, device: RankDevice) -> Predictor:
         split_special = request.config.data.split_special_tokens
         tokenizer = for_labelled_texts(tokenizer, split_special, token_types_of(model))
     return predictor_class(request, model.to(device.torch_device).eval(), tokenizer)
+
+
+def _has_unaligned_experts(model: torch.nn.Module) -> bool:
+    """Tell whether a model's experts have a width that torch's grouped product refuses."""
+    for name, weight in model.named_parameters():
+        if ".experts." in name and weight.ndim == 3:
+            row_bytes = weight.shape[-1] * weight.element_size()
+            if row_bytes % _GROUPED_ALIGNMENT:
+                return True
+    return False
 
 
 def _dtype(config: Config, device: RankDevice) -> str:

@@ -10,6 +10,7 @@ from helpers import chat
 from helpers.chat import PIECES
 from helpers.hf_folders import edited
 from helpers.predicting import cells, predicted, with_json
+from tokenizers.pre_tokenizers import Metaspace
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +61,17 @@ def test_the_text_has_every_token_and_space_that_the_model_wrote(folders, pieces
     model = writing(folders, pieces)
     with_json(model, "tokenizer_config.json", clean_up_tokenization_spaces=True)
     assert cells(predicted(model, ["q?", "a longer q?"]), "prediction") == [text, text]
+
+
+@pytest.mark.parametrize(("scheme", "text"), [("first", " no"), ("always", "no")])
+def test_a_space_that_the_tokenizer_adds_after_a_control_token_is_no_text(folders, scheme, text):
+    model = with_logits(folders, {("<assistant>", "▁no"): 1.0, ("▁no", "</s>"): 1.0})
+    backend = transformers.AutoTokenizer.from_pretrained(model).backend_tokenizer
+    backend.pre_tokenizer = Metaspace(prepend_scheme=scheme, split=False)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
+    tokenizer.save_pretrained(model)
+    assert tokenizer.tokenize(f"<assistant>{text}") == ["<assistant>", "▁no"]
+    assert cells(predicted(model, ["q<assistant>"]), "prediction") == [text]
 
 
 @pytest.mark.parametrize(

@@ -107,6 +107,12 @@ class Data:
         _ROWS,
         When.DATA_USES_IT,
     )
+    spaces_begin_words: bool = setting(
+        True,
+        "A token that is only the space before a word gets that word's tag, as in `transformers`.",
+        _ROWS,
+        When.DATA_USES_IT,
+    )
     shuffle: bool = setting(True, "Shuffle the examples in each epoch.", When.ALWAYS)
     dev_choose_samples: int | None = setting(
         None, "Use only this many first rows of each split.", _ROWS, When.DATA_USES_IT, least=1
@@ -124,6 +130,12 @@ class Data:
     label_names: tuple[str, ...] | dict[str, str] | None = setting(
         None, "Names for numbered classes: in order from 0, or by number.", _ROWS, When.DATA_USES_IT
     )
+    merge_numeric_labels: bool | None = setting(
+        None,
+        "Whether labels such as 250 and 250.0 are one class. Null: yes, unless one file has both.",
+        _ROWS,
+        When.DATA_USES_IT,
+    )
     label_delimiter: str | None = setting(
         None,
         "What separates the labels in a `multi_label` cell. Null: a comma, a semicolon or a bar.",
@@ -137,6 +149,13 @@ class Data:
         _ROWS,
         When.DATA_USES_IT,
         least=0,
+    )
+    decimal_mark: Literal["point", "comma", "either"] | None = setting(
+        None,
+        "What precedes a target's decimals. The other mark then separates thousands, but not with "
+        "`either`. Null: as the file's numbers show.",
+        _ROWS,
+        When.DATA_USES_IT,
     )
     scale_targets: bool = setting(
         True,

@@ -42,6 +42,10 @@ class Row:
                 return column
         return None
 
+    def has_column(self, name: str) -> bool:
+        """Return whether the row has that column, even if without a value."""
+        return self._spelling_of(name) is not None
+
     def get(self, name: str, key: str) -> Any:
         """Return the value in a column. `key` is the setting that names the column."""
         column = self._spelling_of(name)
