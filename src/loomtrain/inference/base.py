@@ -19,8 +19,8 @@ from loomtrain.data.tokenized import NO_TOKENS
 from loomtrain.errors import UserError
 from loomtrain.inference.request import BATCH_SIZE, Request
 from loomtrain.inference.results import Answer
+from loomtrain.tasks.cells import is_missing
 from loomtrain.tasks.inputs.base import Input
-from loomtrain.tasks.labelled.cells import is_missing
 from loomtrain.tasks.labelled.classes import Classes, fits_unnamed_head, names_by_number
 from loomtrain.tasks.labelled.own_labels import OwnLabels
 

@@ -10,9 +10,9 @@ from loomtrain.data import Row
 from loomtrain.data.token_cache import Tally
 from loomtrain.inference.base import Predictor, has_nothing_in
 from loomtrain.inference.results import Answer
+from loomtrain.tasks.cells import is_missing
 from loomtrain.tasks.inputs.base import Input
 from loomtrain.tasks.inputs.texts import TextEncoder, TokenizedTextEncoder
-from loomtrain.tasks.labelled.cells import is_missing
 
 
 class Classes(Predictor):

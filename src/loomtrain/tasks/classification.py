@@ -8,7 +8,7 @@ from loomtrain.config.schema import Data
 from loomtrain.data import Columns, MicroBatch, Row, Sequence, Source
 from loomtrain.resolve.architecture import ModelNeeds
 from loomtrain.specs.tasks import CLASSIFICATION, DeclaredTask
-from loomtrain.tasks.labelled.cells import label_column
+from loomtrain.tasks.cells import label_column
 from loomtrain.tasks.labelled.class_objective import ClassCounts, ClassObjective
 from loomtrain.tasks.labelled.class_reader import ClassReader, LabelledCache
 from loomtrain.tasks.labelled.classes import LabelNames

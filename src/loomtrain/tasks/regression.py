@@ -13,7 +13,7 @@ from loomtrain.resolve.architecture import ModelNeeds
 from loomtrain.specs.data_choices import DataChoices
 from loomtrain.specs.families.architecture import Architecture
 from loomtrain.specs.target_scale import TargetScale
-from loomtrain.tasks.labelled.cells import label_columns
+from loomtrain.tasks.cells import label_columns
 from loomtrain.tasks.labelled.classes import is_unnamed
 from loomtrain.tasks.labelled.pooling import Pooling
 from loomtrain.tasks.labelled.reader import LabelledReader

@@ -14,8 +14,8 @@ from loomtrain.data.tokenized import read_tokenized
 from loomtrain.data.tokenizer_info import HfTokenizer
 from loomtrain.data.windows import Frame
 from loomtrain.errors import UserError
+from loomtrain.tasks.cells import as_list
 from loomtrain.tasks.inputs.base import CHARACTERS_A_TOKEN, NO_TOKEN, Input
-from loomtrain.tasks.labelled.cells import as_list
 from loomtrain.tasks.reading.options import Options, tokenizer_key
 
 WORD_COLUMNS = ("tokens", "words")

@@ -15,7 +15,7 @@ from loomtrain.resolve.architecture import ModelNeeds
 from loomtrain.resolve.sources import train_sources_of
 from loomtrain.specs.families.architecture import Architecture
 from loomtrain.specs.families.family import Head
-from loomtrain.tasks.labelled.cells import without_zeros
+from loomtrain.tasks.cells import without_zeros
 from loomtrain.tasks.labelled.class_weights import check_weights, weights_by_name
 from loomtrain.tasks.labelled.classes import (
     MOST_LISTED,

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sized
 
 from loomtrain.errors import UserError
-from loomtrain.tasks.labelled.cells import as_number, composed
+from loomtrain.tasks.cells import as_number, composed
 
 Classes = tuple[str, ...]
 LabelNames = tuple[str, ...] | dict[str, str] | None  # the setting `data.label_names`

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from loomtrain.data import Location
 from loomtrain.data.sources.row import same_name
-from loomtrain.tasks.labelled.cells import WORDS_FOR_MISSING, as_number
+from loomtrain.tasks.cells import WORDS_FOR_MISSING, as_number
 from loomtrain.tasks.labelled.classes import Classes
 from loomtrain.tasks.labelled.labels import LabelSummary
 

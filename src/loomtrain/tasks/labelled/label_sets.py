@@ -10,13 +10,7 @@ from typing import Any, NamedTuple
 from loomtrain.config.schema import Data
 from loomtrain.data import Row
 from loomtrain.errors import UserError
-from loomtrain.tasks.labelled.cells import (
-    LABEL_COLUMN,
-    as_list,
-    as_number,
-    is_missing,
-    label_columns,
-)
+from loomtrain.tasks.cells import LABEL_COLUMN, as_list, as_number, is_missing, label_columns
 from loomtrain.tasks.labelled.classes import LabelNames
 from loomtrain.tasks.labelled.labels import LabelNumbering, LabelSpelling, LabelSummary
 from loomtrain.tasks.labelled.texts import Cells, TextSummary

@@ -9,13 +9,7 @@ from loomtrain.config.schema import Data
 from loomtrain.data import Columns, Location, Row
 from loomtrain.data.token_cache import TokenCache
 from loomtrain.errors import UserError, short_list
-from loomtrain.tasks.labelled.cells import (
-    LABEL_COLUMN,
-    composed,
-    is_missing,
-    is_total,
-    without_zeros,
-)
+from loomtrain.tasks.cells import LABEL_COLUMN, composed, is_missing, is_total, without_zeros
 from loomtrain.tasks.labelled.classes import (
     Classes,
     LabelNames,

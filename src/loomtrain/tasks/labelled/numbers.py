@@ -6,7 +6,7 @@ A number such as 1,250 does not show which of the two its mark is. The others in
 import re
 from collections.abc import Iterable
 
-from loomtrain.tasks.labelled.cells import as_number
+from loomtrain.tasks.cells import as_number
 
 # The values of `data.decimal_mark`.
 POINT = "point"

@@ -11,8 +11,7 @@ from typing import Any
 from loomtrain.config.schema import Data
 from loomtrain.data import Row
 from loomtrain.errors import UserError
-from loomtrain.tasks.inputs.base import Input
-from loomtrain.tasks.labelled.cells import (
+from loomtrain.tasks.cells import (
     NO_LABEL,
     WORDS_FOR_MISSING,
     as_list,
@@ -21,6 +20,7 @@ from loomtrain.tasks.labelled.cells import (
     label_column,
     label_columns,
 )
+from loomtrain.tasks.inputs.base import Input
 from loomtrain.tasks.labelled.classes import Classes
 from loomtrain.tasks.labelled.label_sets import ROWS_TO_JUDGE, LabelSets
 from loomtrain.tasks.labelled.labels import LabelNumbering, LabelSpelling

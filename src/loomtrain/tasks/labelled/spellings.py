@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from loomtrain.data import Source
 from loomtrain.errors import UserError, short_list
-from loomtrain.tasks.labelled.cells import composed, without_zeros
+from loomtrain.tasks.cells import composed, without_zeros
 from loomtrain.tasks.labelled.classes import Classes
 from loomtrain.tasks.labelled.labels import LabelSummary, SeenLabel
 from loomtrain.tasks.reading.findings import Findings

@@ -12,9 +12,9 @@ from loomtrain.data.diagnostics import Finding
 from loomtrain.data.token_cache import Tally
 from loomtrain.data.windows import Frame
 from loomtrain.errors import UserError
+from loomtrain.tasks.cells import LABEL_COLUMN, as_list, as_number, label_column
 from loomtrain.tasks.inputs.base import NO_TOKEN, Input
 from loomtrain.tasks.inputs.words import TokenizedWordEncoder, WordEncoder
-from loomtrain.tasks.labelled.cells import LABEL_COLUMN, as_list, as_number, label_column
 from loomtrain.tasks.labelled.labels import LabelNumbering, LabelSummary
 
 SentenceEncoder = WordEncoder | TokenizedWordEncoder

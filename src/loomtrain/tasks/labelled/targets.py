@@ -11,7 +11,7 @@ from loomtrain.data import Location, Row, Rows, Source
 from loomtrain.errors import UserError
 from loomtrain.specs.families.architecture import Architecture
 from loomtrain.specs.target_scale import TargetScale
-from loomtrain.tasks.labelled.cells import LABEL_COLUMN, NO_LABEL, as_number, is_total
+from loomtrain.tasks.cells import LABEL_COLUMN, NO_LABEL, as_number, is_total
 from loomtrain.tasks.labelled.numbers import (
     COMMA,
     EITHER,
