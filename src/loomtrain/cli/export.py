@@ -9,7 +9,11 @@ HELP = "Convert a checkpoint into a Hugging Face folder, in one process."
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("source", help="a loomtrain or NxDT checkpoint, or a run directory")
     parser.add_argument("out", type=Path, help="a folder that is new or empty")
-    parser.add_argument("--dtype", choices=DTYPES, help="default: the precision of the run")
+    parser.add_argument(
+        "--dtype",
+        choices=DTYPES,
+        help="default: bfloat16 if the base or the run has it, else float32",
+    )
     parser.add_argument(
         "--config", help="for an NxDT checkpoint: the model's config.json, or the run's YAML file"
     )

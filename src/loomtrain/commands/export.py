@@ -13,10 +13,11 @@ from loomtrain.resolve.load import load_checked
 from loomtrain.resolve.locate import Kind, locate
 from loomtrain.run.stored import find_checkpoint, prompt_form_missing_from
 from loomtrain.specs.families.architecture import Architecture
+from loomtrain.specs.families.family import Head
 from loomtrain.utils import console
 from loomtrain.utils.hub import read_json
 
-DTYPES = ("float32", "bfloat16")
+DTYPES = ("float32", "bfloat16", "float16")
 NXDT_WRITERS = get_args(NxdtWriter)
 
 
@@ -36,7 +37,7 @@ def export(
     if family:  # never taken from the checkpoint, which may be a stranger's
         targets.register_family(targets.located(family, [Path.cwd()]))
     if dtype is not None and dtype not in DTYPES:
-        raise UserError(f"dtype={dtype} cannot be exported. Use {' or '.join(DTYPES)}.")
+        raise UserError(f"dtype={dtype} cannot be exported. Use {', '.join(DTYPES)}.")
     if nxdt_written_by is not None and nxdt_written_by not in NXDT_WRITERS:
         raise UserError(f"nxdt_written_by must be one of {', '.join(NXDT_WRITERS)}.")
     if "://" not in source:
@@ -87,6 +88,8 @@ def _add_template(out: Path, prompt_form: str, settings: RunSettings) -> None:
 def _export_nxdt(
     source: str, out: Path, dtype: str | None, config: str | None, written_by: str | None
 ) -> None:
+    from loomtrain.interop.hf.tokenizer_files import for_serving
+    from loomtrain.interop.hf.write import write_files
     from loomtrain.interop.nxdt.convert import convert
     from loomtrain.interop.nxdt.reader import NxdtFiles
     from loomtrain.run.spec_declared import spec_without_data
@@ -112,7 +115,8 @@ def _export_nxdt(
     out.mkdir()
     written = convert(files, architecture, out, written_by, dtype or "float32")
     if tokenizer:
-        tokenizer.copy_to(out)
+        tokenizer_files = {name: path.read_bytes() for name, path in tokenizer.files.items()}
+        write_files(for_serving(tokenizer_files, written, Head.LM), out)
 
     for notice in (*notices, *files.notices()):
         console.say(notice)

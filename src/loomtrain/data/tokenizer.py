@@ -22,8 +22,10 @@ from loomtrain.utils.repositories import Snapshot
 SETTINGS = "tokenizer_config.json"
 TEMPLATE = "chat_template.jinja"
 NAMED_TEMPLATES = "additional_chat_templates"
+# A key of SETTINGS in an export whose model type would make `transformers` take another class.
+KEEPS_ITS_CLASS = "loomtrain_keeps_its_class"
 
-_FORMAT = 4  # raise it when the same files would be stored differently
+_FORMAT = 5  # raise it when the same files would be stored differently
 _TRAINING_FORMAT = 3  # raise it when the same text would train another tokenizer
 _INFO = "loomtrain_info.json"
 _VOCABULARY_FILES = (
@@ -81,6 +83,11 @@ class Tokenizer:
     @cached_property
     def info(self) -> TokenizerInfo:
         return read_record(self.folder / _INFO, TokenizerInfo)
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """The content of tokenizer_config.json."""
+        return read_json(self.folder / SETTINGS)
 
     @cached_property
     def control_tokens(self) -> dict[int, str]:
@@ -218,15 +225,23 @@ def load_tokenizer(source: ModelSource) -> Tokenizer | None:
 
 
 def _load_pretrained(folder: Path) -> HfTokenizer:
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, PretrainedConfig
 
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    config = PretrainedConfig() if _keeps_its_class(folder) else None  # None reads config.json
+    return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+
+
+def _keeps_its_class(folder: Path) -> bool:
+    settings = folder / SETTINGS
+    return settings.is_file() and KEEPS_ITS_CLASS in read_json(settings)
 
 
 def _load_fetched(folder: Path, snapshot: Snapshot) -> HfTokenizer:
     """Load from the Hub's cache. `transformers` chooses some tokenizers' class by their name."""
     from transformers import AutoConfig, AutoTokenizer
 
+    if _keeps_its_class(folder):
+        return _load_pretrained(folder)
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError):  # a tokenizer needs no model
@@ -312,8 +327,15 @@ def _stored(
 
 
 def _save(tokenizer: HfTokenizer, folder: Path, origin: Path) -> None:
-    tokenizer.truncation_side = "right"
     tokenizer.save_pretrained(folder)
+
+    # Each class has its own defaults for these, and an export may be loaded by another class.
+    spelled_out = {
+        "model_input_names": tokenizer.model_input_names,
+        "padding_side": tokenizer.padding_side,
+        "truncation_side": tokenizer.truncation_side,
+    }
+    update_settings(folder, spelled_out)
 
     # Some slow tokenizers write files that they misread, and other programs want SentencePiece's
     # own file. So the originals take the place of those.

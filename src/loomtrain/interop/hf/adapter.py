@@ -40,6 +40,13 @@ def adapter_writes(
 
     base_name = name_for_peft(base, without_adapter, _saves_vocabulary(model, saved_whole))
     tensors = _tensors(model, read, targets, saved_whole)
+
+    # PEFT passes over a name that the model lacks, in silence. With both namings, the adapter is
+    # whole in `transformers` 4 and in 5.
+    family = model.architecture.family
+    tensors |= {family.name_in_memory(name): tensor for name, tensor in tensors.items()}
+    saved_whole += [family.name_in_memory(module) for module in saved_whole]
+
     settings = _peft_config(model, lora, base_name, targets, saved_whole)
     settings["revision"] = revision_for_peft(base) if base_name else None
     # Under the name config.json, it would make `transformers` look for a whole model here.
@@ -63,12 +70,18 @@ def _adapted_modules(model: Model) -> list[str]:
 def _modules_to_save(model: Model, lora: Lora, base: Pretrained | None) -> list[str]:
     """Return the modules whose weights PEFT cannot take from the base."""
     modules = trained_whole(model, lora)
-    if base is not None:
-        # A matrix that the base lacks came from the run's seed. `transformers` would draw another.
-        for name, _ in model.named_parameters():
-            if name not in base.found and model.spec_of(name).role is Role.MATRIX:
-                modules.append(name.removesuffix(".weight"))
+    for name, aliases in model.aliases().items():
+        if base is not None and _is_made_by_the_run(name, model, base):
+            modules += [alias.rpartition(".")[0] for alias in aliases]
     return list(dict.fromkeys(hf_module_name(model, module) for module in modules))
+
+
+def _is_made_by_the_run(name: str, model: Model, base: Pretrained) -> bool:
+    """Whether a parameter began with values that `transformers` would draw anew."""
+    stored = base.found.get(name)
+    if stored is None:
+        return model.spec_of(name).role is Role.MATRIX
+    return stored.has_new_rows
 
 
 def _saves_vocabulary(model: Model, saved_whole: list[str]) -> bool:

@@ -3,8 +3,10 @@
 It comes from the checkpoint alone, so every export of a checkpoint has the same one.
 """
 
-import json
+import math
 import re
+import textwrap
+from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 from urllib.parse import urlsplit
@@ -13,22 +15,40 @@ import yaml
 
 from loomtrain.checkpoint.checkpoint import Checkpoint
 from loomtrain.checkpoint.meta import CheckpointMeta
-from loomtrain.config.run_settings import RunSettings, without_arguments
+from loomtrain.config.interpolation import literal
+from loomtrain.config.nested import Values, put
+from loomtrain.config.run_settings import OPTIONAL_SECTIONS, RunSettings, without_arguments
 from loomtrain.config.secrets import expression_of
-from loomtrain.specs.tasks import ALIGNMENT_TASKS
 from loomtrain.utils.repositories import Repository
+from loomtrain.config.settings import SETTINGS
+from loomtrain.config.values import to_plain
 
 _HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+")
 _URL_SCHEME = re.compile(r"\w+://")
 
-# A reader expects these, whether the user or loomtrain chose them.
-_ALWAYS_SHOWN = (
-    "data.global_batch_size",
-    "model.optim.name",
-    "model.optim.lr",
-    "model.optim.sched.name",
-    "model.optim.sched.warmup_ratio",
-    "trainer.gradient_clip_val",
+# A reader expects these, even where they have their defaults.
+_ALWAYS_SHOWN = ("seed", "data.global_batch_size", "model.optim.name")
+# These may change while a run goes on, and still bear on which model it ends with.
+_FREE_KEYS_THAT_COUNT = (
+    "trainer.max_steps",
+    "trainer.max_epochs",
+    "trainer.val_check_interval",
+    "trainer.check_val_every_n_epoch",
+    "trainer.limit_val_batches",
+    "trainer.early_stopping_patience",
+    "trainer.callbacks",
+    "exp_manager.export_model",
+    "exp_manager.checkpoint_callback_params.monitor",
+    "exp_manager.checkpoint_callback_params.mode",
+    "data.val_dir",
+    "data.score_trained_rows",
+    "data.always_add_bos",
+    "precision.type",
+)
+_PRIVATE_FOLDERS = "PATH/TO"
+_HOW_TO_REPEAT = (
+    f"To repeat the run, save this as `run.yaml`, fill in each `{_PRIVATE_FOLDERS}`, and run "
+    "`loomtrain train run.yaml`."
 )
 
 _USAGE = """```python
@@ -52,7 +72,7 @@ def model_card(checkpoint: Checkpoint) -> bytes:
     ]
     if meta.train_state.validated:
         paragraphs += ["## Validation", _code_block(_scores(meta))]
-    paragraphs += ["## Training", "The main settings:", _code_block(_main_settings(meta.settings))]
+    paragraphs += ["## Training", _HOW_TO_REPEAT, _code_block(_config_to_repeat(meta.settings))]
     return "\n\n".join(paragraphs).encode() + b"\n"
 
 
@@ -77,29 +97,35 @@ def _scores(meta: CheckpointMeta) -> dict[str, float]:
     return {key: round(value, 4) for key, value in validation.items() if key != "global_step"}
 
 
-def _main_settings(settings: RunSettings) -> dict[str, Any]:
-    """Return what the user asked for, the task, and the settings that are always shown."""
+def _config_to_repeat(settings: RunSettings) -> Values:
+    """Return, in sections, the settings that decide the model and do not go without saying."""
     values = settings.values
-    shown = {key: values[key] for key in _ALWAYS_SHOWN}
-    shown |= settings.asked
-    shown["task"] = values["task"]
-    for method in ALIGNMENT_TASKS:
-        if values.get(f"model_alignment_strategy.{method}"):
-            shown["task"] = method
-    return {
-        key: without_arguments(key, value)
-        for key, value in sorted(shown.items())
-        if value is not None
-    }
+    config: Values = {}
+    for section in OPTIONAL_SECTIONS:
+        if values.get(section):
+            put(config, section, {})
+
+    deciding = {*settings.trained, *_FREE_KEYS_THAT_COUNT}
+    for key in SETTINGS:
+        if key in deciding and key in values and _is_worth_showing(key, settings):
+            put(config, key, _public(without_arguments(key, values[key])))
+    return config
 
 
-def _code_block(values: dict[str, Any]) -> str:
-    """Indent the values and escape them as JSON, so that no text of the user's is markup."""
-    lines = []
-    for key, value in values.items():
-        escaped_key = json.dumps(key).removeprefix('"').removesuffix('"')
-        lines.append(f"    {escaped_key}: {json.dumps(_public(value))}")
-    return "\n".join(lines)
+def _is_worth_showing(key: str, settings: RunSettings) -> bool:
+    setting = SETTINGS[key]
+    value = settings.values[key]
+    if key in _ALWAYS_SHOWN:
+        return True
+    if setting.rules.chosen is not None:  # a later version may choose otherwise
+        return value is not None or key in settings.given
+    return value != to_plain(setting.default)
+
+
+def _code_block(values: Mapping[str, Any]) -> str:
+    """Indent the values as YAML, so that no text of the user's is markup."""
+    text = yaml.safe_dump(values, sort_keys=False, width=math.inf)
+    return textwrap.indent(text, "    ").rstrip()
 
 
 def _public(value: Any) -> Any:
@@ -114,7 +140,7 @@ def _public(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     if _URL_SCHEME.match(value):
-        return PurePath(urlsplit(value).path).name
-    if value.startswith("/"):
-        return PurePath(value).name
-    return value
+        value = f"{_PRIVATE_FOLDERS}/{PurePath(urlsplit(value).path).name}"
+    elif value.startswith("/"):
+        value = f"{_PRIVATE_FOLDERS}/{PurePath(value).name}"
+    return literal(value)

@@ -1,11 +1,8 @@
 """A checkpoint to a Hugging Face folder, and its LoRA adapter to PEFT's form."""
 
-import logging
-import math
 from functools import partial
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from loomtrain import models
@@ -13,13 +10,19 @@ from loomtrain.checkpoint.checkpoint import Checkpoint
 from loomtrain.collectives.group import ALONE, Group
 from loomtrain.interop.hf.adapter import adapter_writes
 from loomtrain.interop.hf.card import model_card
+from loomtrain.interop.hf.dtype import choose_dtype
 from loomtrain.interop.hf.head_units import in_users_units
+from loomtrain.interop.hf.input_settings import INPUT_SETTINGS, input_settings
 from loomtrain.interop.hf.shared_folder import Write, write_together
-from loomtrain.interop.hf.write import SHARD_BYTES, model_writes, write_file
-from loomtrain.specs.target_scale import TargetScale
+from loomtrain.interop.hf.tokenizer_files import for_serving
+from loomtrain.interop.hf.write import (
+    SHARD_BYTES,
+    json_bytes,
+    model_writes,
+    write_file,
+    write_files,
+)
 from loomtrain.utils.fencing import Fence
-
-logger = logging.getLogger(__name__)
 
 
 def export(
@@ -31,7 +34,7 @@ def export(
     fence: Fence | None = None,
 ) -> None:
     """Write the model, with any adapter merged in. All ranks of `group` call this."""
-    prepare = partial(_model_writes, checkpoint, _choose_dtype(checkpoint, dtype), shard_bytes)
+    prepare = partial(_model_writes, checkpoint, choose_dtype(checkpoint.meta, dtype), shard_bytes)
     write_together(out, prepare, group, fence)
 
 
@@ -41,9 +44,9 @@ def export_adapter(checkpoint: Checkpoint, out: Path, fence: Fence | None = None
     if lora is None:
         return
     weights = _Weights(checkpoint)
-    dtype = _choose_dtype(checkpoint, None)
+    dtype = choose_dtype(checkpoint.meta, None)
     writes = adapter_writes(checkpoint, weights.model, lora, weights.read, dtype)
-    writes.append(partial(_copy_files, checkpoint))
+    writes.append(partial(_write_small_files, checkpoint))
     write_together(out, lambda: writes, ALONE, fence)
 
 
@@ -80,35 +83,17 @@ def _model_writes(checkpoint: Checkpoint, dtype: str, shard_bytes: int) -> list[
     weights = _Weights(checkpoint)
     without_adapter = models.create(checkpoint.architecture, checkpoint.head)
     writes = model_writes(without_adapter, weights.read_merged, dtype, shard_bytes)
-    writes.append(partial(_copy_files, checkpoint))
+    writes.append(partial(_write_small_files, checkpoint))
     writes.append(partial(write_file, "README.md", model_card(checkpoint)))
     return writes
 
 
-def _copy_files(checkpoint: Checkpoint, folder: Path) -> None:
-    """Write the tokenizer's files and the settings for generating, which a checkpoint carries."""
-    for name, content in checkpoint.model_files().items():
-        write_file(name, content, folder)
+def _small_files(checkpoint: Checkpoint) -> dict[str, bytes]:
+    """Return the tokenizer's files, and the settings for generating and for reading rows."""
+    files = for_serving(checkpoint.model_files(), checkpoint.architecture, checkpoint.head)
+    files[INPUT_SETTINGS] = json_bytes(input_settings(checkpoint.meta.settings))
+    return files
 
 
-def _choose_dtype(checkpoint: Checkpoint, asked_for: str | None) -> str:
-    """Return the type to store the weights in.
-
-    By default it is that of the run, unless that would round a regression's predictions away.
-    """
-    scale = checkpoint.meta.choices.target_scale
-    if scale is None or not scale.needs_float32:
-        return asked_for or checkpoint.meta.model.dtype
-    if asked_for == "bfloat16":
-        _tell_of_coarse_predictions(scale)
-    return asked_for or "float32"
-
-
-def _tell_of_coarse_predictions(scale: TargetScale) -> None:
-    largest_mean = max(abs(mean) for mean in scale.means)
-    typical = max(largest_mean, *scale.deviations)
-    spacing = 2.0 ** math.floor(math.log2(typical)) * torch.finfo(torch.bfloat16).eps
-    logger.info(
-        f"In bfloat16, predictions near {typical:,.6g} come in steps of {spacing:,.4g}. "
-        "For finer ones, export without --dtype."
-    )
+def _write_small_files(checkpoint: Checkpoint, folder: Path) -> None:
+    write_files(_small_files(checkpoint), folder)

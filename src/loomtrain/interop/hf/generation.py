@@ -10,7 +10,13 @@ from loomtrain.utils.hub import ModelSource, model_file, read_json
 
 GENERATION_CONFIG = "generation_config.json"
 _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
-_STALE_KEYS = ("transformers_version", "_from_model_config")  # they tell how the base was saved
+# They tell how the base was saved, or what a script wanted `generate` to return.
+_STALE_KEYS = (
+    "transformers_version",
+    "_from_model_config",
+    "output_attentions",
+    "output_hidden_states",
+)
 
 GenerationSettings = dict[str, Any]
 
@@ -34,8 +40,12 @@ def generation_config(
     settings["eos_token_id"] = generation_stops(
         trained.hf.get("eos_token_id"), base.get("eos_token_id")
     )
-    if tokenizer and tokenizer.info.pad is not None:
-        settings["pad_token_id"] = tokenizer.info.pad
+    # `generate` feeds it to the model after a text has ended. With none, it takes a stop token.
+    pad_id = tokenizer.info.pad if tokenizer else None
+    if pad_id is None:
+        pad_id = base.get("pad_token_id")
+    is_in_model = pad_id is not None and 0 <= pad_id < trained.vocab_size
+    settings["pad_token_id"] = pad_id if is_in_model else None
     return {
         key: value
         for key, value in settings.items()

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from loomtrain.errors import UserError, short_list
 from loomtrain.interop.hf.head_units import standardized
+from loomtrain.interop.hf.memory_names import under_names_on_disk
 from loomtrain.interop.hf.names import HfTensor, Rows, hf_tensor_layout
 from loomtrain.interop.hf.stored import StoredParameter, StoredRows, StoredTensor, index_tensors
 from loomtrain.models import Model
@@ -57,7 +58,7 @@ def match_pretrained(
     The only values that this reads are those of a weight that is stored twice.
     """
     files = weight_files(source)
-    unclaimed = index_tensors(files)
+    unclaimed = under_names_on_disk(index_tensors(files), model.architecture.family)
     aliases = model.aliases()
     # A file may have a tied weight under any of the names that it would have if it were untied.
     untied = model.architecture.replace(tie_word_embeddings=False)
@@ -73,10 +74,8 @@ def match_pretrained(
 
         is_replaced = model.spec_of(name).part is Part.CLASSIFIER and not keep_classifier
         if not keys or is_replaced:
-            if not _may_be_new(name):
-                raise UserError(
-                    f"model.pretrained={source} has no tensor {hf_name}. Check model.num_layers."
-                )
+            if not _may_be_new(name, model.architecture):
+                raise _lacks_tensor(source, name, hf_name)
             missing.append(hf_name)
             continue
 
@@ -97,7 +96,7 @@ def has_own_head(source: ModelSource, architecture: Architecture) -> bool:
 
     `transformers` then does not tie the two, whatever the config says.
     """
-    stored = index_tensors(weight_files(source))
+    stored = under_names_on_disk(index_tensors(weight_files(source)), architecture.family)
     embedding_keys = _stored_keys(architecture.hugging_face_names(_EMBEDDING), architecture, stored)
     head_keys = _stored_keys(architecture.hugging_face_names(_LM_HEAD), architecture, stored)
     if not embedding_keys or not head_keys:
@@ -116,9 +115,17 @@ def _stored_keys(
     return [name for name in dict.fromkeys(hf_names + bare_names) if name in stored]
 
 
-def _may_be_new(name: str) -> bool:
-    """Whether a parameter belongs to a task's head. An encoder's final norm is in its body."""
-    return name.startswith("head.") and name != "head.final_norm.weight"
+def _may_be_new(name: str, architecture: Architecture) -> bool:
+    """Whether a parameter belongs to a task's head. The norm after the last block does not."""
+    final_norm = "head.norm." if architecture.causal else "head.final_norm."
+    return name.startswith("head.") and not name.startswith(final_norm)
+
+
+def _lacks_tensor(source: ModelSource, name: str, hf_name: str) -> UserError:
+    advice = "Copy or download the model again."
+    if name.startswith("blocks."):
+        advice = "Check model.num_layers."
+    return UserError(f"model.pretrained={source} has no tensor {hf_name}. {advice}")
 
 
 def _claim(keys: list[str], unclaimed: dict[str, StoredTensor]) -> StoredTensor:

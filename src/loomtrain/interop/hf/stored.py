@@ -24,17 +24,25 @@ _CONVERTED_FILE = "model.safetensors"
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """A tensor in a safetensors file."""
+    """A tensor in a safetensors file, or one expert's part of one."""
 
     file: Path
     key: str
     shape: tuple[int, ...]
     dtype: str  # as safetensors names it
+    # Where it is some rows of one expert's matrix, and the file has all experts under `key`.
+    expert: int | None = None
+    first_row: int = 0
 
     def read(self, slices: Slices) -> Tensor:
         # The file is opened each time, or the pages that were read would stay in our memory.
         with safe_open(self.file, "pt") as file:
-            return file.get_slice(self.key)[slices]
+            stored = file.get_slice(self.key)
+            if self.expert is None:
+                return stored[slices]
+            rows, *columns = slices
+            own_rows = slice(self.first_row + rows.start, self.first_row + rows.stop)
+            return stored[(self.expert, own_rows, *columns)]
 
     def pieces(self) -> Iterator[Tensor]:
         """Yield the whole tensor, some rows at a time."""

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from loomtrain.checkpoint.tensors import raw_bytes
+from loomtrain.errors import UserError
 from loomtrain.interop.hf.names import ReadParameter, hf_tensor_layout
 from loomtrain.interop.hf.shared_folder import Write
 from loomtrain.models import Model
@@ -20,6 +21,7 @@ from loomtrain.utils.arithmetic import round_up
 from loomtrain.utils.files import sync
 
 SHARD_BYTES = 5 * 10**9
+LARGEST_FLOAT16 = torch.finfo(torch.float16).max
 
 
 class _FileType(NamedTuple):
@@ -30,6 +32,7 @@ class _FileType(NamedTuple):
 _FILE_TYPES = {
     "float32": _FileType(torch.float32, "F32"),
     "bfloat16": _FileType(torch.bfloat16, "BF16"),
+    "float16": _FileType(torch.float16, "F16"),
 }
 
 
@@ -106,6 +109,11 @@ def write_file(name: str, content: bytes, folder: Path) -> None:
     sync(path)
 
 
+def write_files(files: dict[str, bytes], folder: Path) -> None:
+    for name, content in files.items():
+        write_file(name, content, folder)
+
+
 def write_safetensors(
     file_name: str, tensors: dict[str, LazyTensor], dtype: str, folder: Path
 ) -> None:
@@ -113,9 +121,19 @@ def write_safetensors(
     path = folder / file_name
     with path.open("wb") as file:
         file.write(_safetensors_header(tensors, dtype))
-        for tensor in tensors.values():
-            file.write(raw_bytes(tensor.make().to(_FILE_TYPES[dtype].dtype)))
+        for name, tensor in tensors.items():
+            file.write(raw_bytes(_converted(name, tensor.make(), dtype)))
     sync(path)
+
+
+def _converted(name: str, values: Tensor, dtype: str) -> Tensor:
+    converted = values.to(_FILE_TYPES[dtype].dtype)
+    if dtype == "float16" and converted.isinf().any():  # the other types have float32's range
+        raise UserError(
+            f"{name} has a value of {values.abs().max():,.6g}, and float16 ends at "
+            f"{LARGEST_FLOAT16:,.0f}. Export with --dtype bfloat16 or float32."
+        )
+    return converted
 
 
 def _safetensors_header(tensors: dict[str, LazyTensor], dtype: str) -> bytes:

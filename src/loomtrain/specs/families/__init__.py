@@ -65,7 +65,24 @@ _MISSING_FEATURES = {
         "mamba2",
         "jamba",
         "falcon_mamba",
+        "falcon_h1",
+        "bamba",
+        "zamba",
+        "zamba2",
+        "granitemoehybrid",
+        "nemotron_h",
         "qwen3_next",
+        "qwen3_5",
+        "qwen3_5_text",
+        "qwen3_5_moe",
+        "qwen3_5_moe_text",
+    ),
+    "convolutional layers": ("lfm2", "lfm2_moe"),
+    "embeddings for each layer, or keys that layers share": (
+        "gemma3n",
+        "gemma3n_text",
+        "gemma4",
+        "gemma4_text",
     ),
     "attention sinks": ("gpt_oss",),
     "relative positions": ("deberta", "deberta-v2", "mpnet", "xlnet", "bloom", "mpt"),
@@ -101,6 +118,6 @@ def family_of(model_type: str) -> Family:
                 f"with {feature}. Use {supported}."
             )
     raise UserError(
-        f"The model type {model_type} is not supported. "
-        f"Use {supported}, or describe it with model.family."
+        f"The model type {model_type} is not supported. Use {supported}. If it has only the kinds "
+        "of layer that these have, you can describe it with model.family."
     )

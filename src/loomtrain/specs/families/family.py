@@ -75,6 +75,10 @@ class Family:
     lm_bias: str | None = None  # a second name that `transformers` has for the LM head's bias
     transposed: bool = False  # its blocks' matrices are stored as (inputs, outputs)
     fused_by_head: bool = False  # fused query, key and value take turns, a head at a time
+    # From words of the names on disk to those that `transformers` 5 has in a loaded model.
+    renamed_on_loading: dict[str, str] = field(default_factory=dict)
+    # The class that AutoTokenizer takes for this family, whichever the tokenizer's files name.
+    forced_tokenizer: str | None = None
 
     def variant(self, model_type: str, name: str, **changes: Any) -> "Family":
         """Return a family like this one.
@@ -92,6 +96,7 @@ class Family:
         defaults = fields.get("defaults", self.defaults)
         renamed = changes.get("renamed", {})
         fields["defaults"] = {key: value for key, value in defaults.items() if key not in renamed}
+        fields.setdefault("forced_tokenizer", None)  # it goes by the model type
         return replace(self, model_type=model_type, name=name, **fields)
 
     def class_name(self, head: Head) -> str:
@@ -120,6 +125,11 @@ class Family:
                 "Add it to its `modules`."
             )
         return self.modules[name]
+
+    def name_in_memory(self, name_on_disk: str) -> str:
+        """Return what a model that `transformers` 5 has loaded calls a module or a tensor."""
+        words = name_on_disk.split(".")
+        return ".".join(self.renamed_on_loading.get(word, word) for word in words)
 
     def key(self, canonical_key: str) -> str:
         """Return this family's spelling of a key."""

@@ -60,5 +60,6 @@ GPT_NEOX = Family(
         "head.token_classifier": "classifier",
     },
     fused_by_head=True,
+    renamed_on_loading={"embed_out": "lm_head"},
     lora_targets=("query_key_value",),
 )

@@ -9,24 +9,17 @@ from loomtrain.specs.families import key_checks, keys, rope_keys
 from loomtrain.specs.families.family import Family, Keys
 from loomtrain.utils.notice import Notice
 
-# These say how a file was saved or how to run a model, and change no result.
+# These say how a file was saved, and change no result.
 _HARMLESS_KEYS = (
     "architectures",
-    "attn_implementation",
-    "chunk_size_feed_forward",
     "dtype",
-    "experts_implementation",
     "finetuning_task",
-    "gradient_checkpointing",
     "is_llama_config",
     "label2id",
     "name_or_path",
-    "output_attentions",
-    "output_hidden_states",
     "output_past",
     "prefix",
     "pretraining_tp",
-    "return_dict",
     "task_specific_params",
     "tie_encoder_decoder",
     "tokenizer_class",
@@ -95,6 +88,7 @@ def _ignored_keys(given: Keys, hf: Keys, family: Family) -> list[str]:
         *acted_on,
         *keys.UNEXPORTED_KEYS,
         *keys.PROVENANCE_KEYS,
+        *keys.RUNTIME_KEYS,
         *keys.GENERATION_KEYS,
         *_HARMLESS_KEYS,
         *family.idle,

@@ -55,6 +55,23 @@ PROVENANCE_KEYS = (
     "_name_or_path",
     "num_labels",
 )
+# These say how a program ran the model, and not what the model is. On another machine, or in
+# another program, they make loading fail or change what a call returns.
+RUNTIME_KEYS = (
+    "attn_implementation",
+    "_attn_implementation",
+    "_attn_implementation_autoset",
+    "_attn_implementation_internal",
+    "experts_implementation",
+    "_experts_implementation",
+    "chunk_size_feed_forward",
+    "gradient_checkpointing",
+    "output_attentions",
+    "output_hidden_states",
+    "reference_compile",
+    "return_dict",
+    "torchscript",
+)
 # Older files keep these in config.json instead of generation_config.json.
 GENERATION_KEYS = (
     "assistant_confidence_threshold",
@@ -151,5 +168,10 @@ def exported(hf: Keys, family: Family) -> Keys:
     kept = {*family.defaults, *family.optional}
     if OWN_PROBLEM_TYPE in hf:
         kept.add("problem_type")
-    dropped = {*UNEXPORTED_KEYS, *PROVENANCE_KEYS, OWN_PROBLEM_TYPE} - kept
-    return {key: value for key, value in hf.items() if key not in dropped}
+    dropped = {*UNEXPORTED_KEYS, *PROVENANCE_KEYS, *RUNTIME_KEYS, OWN_PROBLEM_TYPE} - kept
+    config = {key: value for key, value in hf.items() if key not in dropped}
+
+    # It asks for the balance loss, which `transformers` would compute while it generates too.
+    if config.get("output_router_logits"):
+        config["output_router_logits"] = False
+    return config

@@ -38,4 +38,5 @@ MIXTRAL = MISTRAL.variant(
         "blocks.*.mlp.experts.down": "model.layers.*.block_sparse_moe.experts.#.w2",
         "blocks.*.mlp.experts.up": "model.layers.*.block_sparse_moe.experts.#.w3",
     },
+    renamed_on_loading={"block_sparse_moe": "mlp"},
 )

@@ -82,7 +82,6 @@ MODERNBERT = Family(
         "position_embedding_type",
         "layer_norm_eps",
         "deterministic_flash_attn",
-        "reference_compile",
         "sparse_prediction",
         "sparse_pred_ignore_index",
         "repad_logits_with_grad",

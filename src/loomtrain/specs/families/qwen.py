@@ -42,6 +42,7 @@ QWEN2 = LLAMA.variant(
     },
     optional=("head_dim", "layer_types"),
     features=_qwen2_features,
+    forced_tokenizer="Qwen2Tokenizer",
     windowed=_is_windowed,
 )
 
