@@ -3,6 +3,7 @@
 import json
 import shutil
 import textwrap
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -19,9 +20,11 @@ from safetensors.torch import load_file, save_file
 from loomtrain import UserError, cli, load_config
 from loomtrain.config.run_settings import RunSettings
 from loomtrain.data.tokenizer import load_tokenizer
+from loomtrain.interop.hf.card import model_card
 from loomtrain.interop.hf.export import export
 from loomtrain.interop.hf.input_settings import read_input_settings
 from loomtrain.specs.families import family_of
+from loomtrain.utils.repositories import Commits, Repository, Snapshot
 
 LABELLED = ("data.train_dir=rows.jsonl", "data.val_dir=null")
 
@@ -135,6 +138,19 @@ class TestTheCard:
         assert repeated.trained == original.trained
         for key in ("trainer.max_steps", "trainer.max_epochs", "precision.type"):
             assert repeated.values[key] == original.values[key]
+
+    def test_it_names_the_commits_that_the_run_read(self, zoo):
+        checkpoint = checkpoint_of(run_of(zoo.config("llama")))
+        names = {"model.pretrained": "some/model@v1", "data.train_dir": "hub:some/rows:train"}
+        model = Snapshot(Repository("some/model", "v1"), "a" * 40)
+        rows = Snapshot(Repository("some/rows", kind="dataset"), "b" * 40)
+        settings = checkpoint.meta.settings
+        settings = replace(settings, values=settings.values | names, commits=Commits((model, rows)))
+        checkpoint.meta = replace(checkpoint.meta, settings=settings)
+
+        card = model_card(checkpoint).decode()
+        assert f"pretrained: some/model@{'a' * 40}\n" in card
+        assert f"train_dir: hub:some/rows@{'b' * 40}:train\n" in card
 
     def test_the_user_s_text_stays_in_its_code_block(self, zoo):
         column = "a\n\n# <b>title</b>\u2028```"

@@ -19,9 +19,10 @@ from loomtrain.config.interpolation import literal
 from loomtrain.config.nested import Values, put
 from loomtrain.config.run_settings import OPTIONAL_SECTIONS, RunSettings, without_arguments
 from loomtrain.config.secrets import expression_of
-from loomtrain.utils.repositories import Repository
 from loomtrain.config.settings import SETTINGS
 from loomtrain.config.values import to_plain
+from loomtrain.specs.named_data import HUB
+from loomtrain.utils.repositories import Commits, Repository
 
 _HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+")
 _URL_SCHEME = re.compile(r"\w+://")
@@ -108,7 +109,7 @@ def _config_to_repeat(settings: RunSettings) -> Values:
     deciding = {*settings.trained, *_FREE_KEYS_THAT_COUNT}
     for key in SETTINGS:
         if key in deciding and key in values and _is_worth_showing(key, settings):
-            put(config, key, _public(without_arguments(key, values[key])))
+            put(config, key, _public(without_arguments(key, values[key]), settings.commits))
     return config
 
 
@@ -128,19 +129,31 @@ def _code_block(values: Mapping[str, Any]) -> str:
     return textwrap.indent(text, "    ").rstrip()
 
 
-def _public(value: Any) -> Any:
+def _public(value: Any, commits: Commits) -> Any:
     """Return what a published card may show of a value: a file has no folders and no host."""
     expression = expression_of(value)
     if expression:  # and not the secret that it stands for
         return expression
     if isinstance(value, dict):
-        return {key: _public(item) for key, item in value.items()}
+        return {key: _public(item, commits) for key, item in value.items()}
     if isinstance(value, list):
-        return [_public(item) for item in value]
+        return [_public(item, commits) for item in value]
     if not isinstance(value, str):
         return value
     if _URL_SCHEME.match(value):
         value = f"{_PRIVATE_FOLDERS}/{PurePath(urlsplit(value).path).name}"
     elif value.startswith("/"):
         value = f"{_PRIVATE_FOLDERS}/{PurePath(value).name}"
-    return literal(value)
+    return literal(_pinned(value, commits))
+
+
+def _pinned(text: str, commits: Commits) -> str:
+    """Give the name of a model or a data set on the Hub the commit that the run read."""
+    for snapshot in commits.snapshots:
+        repository = snapshot.repository
+        pinned = Repository(repository.name, snapshot.commit)
+        if repository.kind == "model" and text == str(repository):
+            return str(pinned)
+        if repository.kind == "dataset" and text.startswith(f"{HUB}{repository}:"):
+            return text.replace(f"{HUB}{repository}", f"{HUB}{pinned}", 1)
+    return text
