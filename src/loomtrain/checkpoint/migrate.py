@@ -36,6 +36,7 @@ _LACKED_BY_VERSION_3: dict[str, Any] = {
     "data.merge_numeric_labels": True,
     "data.decimal_mark": "either",
     # Tokenizers and exports.
+    "data.tokenizer.truncation_side": "right",
     # Models and data sets on the Hub.
     # The step and its devices.
     "model.nxdt_written_by": "training",

@@ -83,17 +83,19 @@ def trained_whole(model: Model, lora: Lora) -> list[str]:
 
     They are those that were asked for, a classifier's new head, and whatever is tied to these.
     """
-    hf_names = {}
+    hf_names = []
     chosen = set()
     for name, _ in model.named_parameters(remove_duplicate=False):
         spec = model.spec_of(name)
         if spec.expert_dim is not None:  # `transformers` has no one module for these
             continue
         module = _module_of(name)
-        hf_names[module] = hf_module_name(model, module)
-        if spec.is_for_classifying or _ends_of(hf_names[module], lora.whole):
+        name_on_disk = hf_module_name(model, module)
+        own_names = [name_on_disk, model.architecture.family.name_in_memory(name_on_disk)]
+        hf_names += own_names
+        if spec.is_for_classifying or any(_ends_of(own, lora.whole) for own in own_names):
             chosen.add(module)
-    _check_whole_modules(lora, list(hf_names.values()))
+    _check_whole_modules(lora, hf_names)
 
     modules = []
     for aliases in model.aliases().values():

@@ -17,6 +17,7 @@ from loomtrain.resolve.tasks import task_spec_of
 from loomtrain.run.spec_lora import choose_lora
 from loomtrain.run.spec_model import ConfiguredModel
 from loomtrain.run.spec_task import create_objective, is_users_task
+from loomtrain.run.spec_tokenizer import tokenizer_notices
 from loomtrain.run.spec_weights import InitialWeights, find_initial_weights, match_weights
 from loomtrain.tasks.custom.check import check_objective
 from loomtrain.tasks.prepared import PreparedData
@@ -62,6 +63,7 @@ def assemble_spec(
     notices = [*configured.notices(), *data.notices]
     notices += unused_data_notices(config, objective.used_keys() | data.used_keys)
     notices += configured.problem_type_notices(architecture)
+    notices += tokenizer_notices(config, configured.tokenizer, architecture, data.lengths)
 
     pretrained = None
     if weights:

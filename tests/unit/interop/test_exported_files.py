@@ -108,7 +108,9 @@ def test_a_copy_knows_the_run_s_columns(zoo):
 
 def test_a_folder_s_settings_cannot_name_other_keys():
     Path("loomtrain.json").write_text('{"data.text_column": "a", "data.chat_template": "/file"}')
-    assert read_input_settings(Path()) == {"data.text_column": "a"}
+    settings = read_input_settings(Path())
+    assert settings["data.text_column"] == "a"
+    assert "data.chat_template" not in settings
 
 
 class TestTheCard:

@@ -38,6 +38,11 @@ class Tokenizer:
         least=300,
         most=10**8,
     )
+    truncation_side: Literal["left", "right"] | None = setting(
+        None,
+        "The end at which a labelled text that is too long is cut. Null: as the tokenizer says.",
+        When.ALWAYS,
+    )
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,8 @@
 from typing import Any
 
 from loomtrain.config.run_settings import RunSettings, without_arguments
+from loomtrain.config.settings import SETTINGS
+from loomtrain.specs.tasks import ALIGNMENT_TASKS
 from loomtrain.utils.hub import ModelSource, model_file, read_json
 
 INPUT_SETTINGS = "loomtrain.json"
@@ -13,7 +15,9 @@ INPUT_KEYS = (
     "data.text_pair_column",
     "data.label_column",
     "data.label_names",
+    "data.merge_numeric_labels",
     "data.label_delimiter",
+    "data.decimal_mark",
     "data.column_names",
     "data.delimiter",
     "data.quoting",
@@ -21,20 +25,28 @@ INPUT_KEYS = (
     "data.always_add_bos",
     "data.split_special_tokens",
     "data.split_long_rows",
+    "data.spaces_begin_words",
 )
+# These decide the length at which a row was cut, and whether it was a prompt.
+_TASK_KEYS = ("task", "data.seq_length", "model.encoder_seq_length")
+_METHODS = tuple(f"model_alignment_strategy.{name}" for name in ALIGNMENT_TASKS)
 
 
 def input_settings(settings: RunSettings) -> dict[str, Any]:
     """Return the content of the file, by dotted key. Of a user's own task it has only the name."""
-    values = {key: settings.values[key] for key in INPUT_KEYS}
-    values["task"] = without_arguments("task", settings.values["task"])
-    return values
+    values = settings.values
+    keys = [key for key in (*INPUT_KEYS, *_TASK_KEYS, *_METHODS) if key in values]
+    return {key: without_arguments(key, values[key]) for key in keys}
 
 
 def read_input_settings(source: ModelSource) -> dict[str, Any] | None:
-    """Return an exported model's settings, or None if it has none. They are only data."""
+    """Return an exported model's settings as `RunSettings.values` has them, if it has any.
+
+    They are only data. One that the file lacks has its default.
+    """
     path = model_file(source, INPUT_SETTINGS)
     if path is None:
         return None
     stored = read_json(path)
-    return {key: stored[key] for key in (*INPUT_KEYS, "task") if key in stored}
+    values = {key: stored.get(key, SETTINGS[key].default) for key in (*INPUT_KEYS, *_TASK_KEYS)}
+    return values | {method: True for method in _METHODS if stored.get(method)}

@@ -80,6 +80,8 @@ def tokenizer_of(config: Config) -> Tokenizer | None:
 
 def with_data_settings(tokenizer: Tokenizer, config: Config) -> Tokenizer:
     """Return a tokenizer as the settings under `data` change it, for training or for `predict`."""
+    if config.data.tokenizer.truncation_side:
+        tokenizer = tokenizer.with_settings(truncation_side=config.data.tokenizer.truncation_side)
     if config.data.split_special_tokens:
         tokenizer = with_splittable_controls(tokenizer)
     if config.data.chat_template:
