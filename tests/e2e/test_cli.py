@@ -88,7 +88,7 @@ def test_help_shows_how_to_begin(words, capsys):
 
 
 def test_every_command_of_the_manual_exists():
-    manual = (CONF.parent / "docs/config.md").read_text()
+    manual = (CONF.parent / "docs/commands.md").read_text()
     table = manual.partition("| command | what it does |")[2].partition("\n\n")[0]
     assert set(re.findall(r"^\| `(\w+)", table, re.M)) == set(cli.COMMANDS)
 

@@ -1,4 +1,4 @@
-"""One rank's part of a checkpoint, on its way to the disk. docs/checkpoints.md has the format."""
+"""One rank's part of a checkpoint, on its way to the disk. docs/architecture.md has its format."""
 
 import json
 from collections.abc import Container, Iterable

@@ -1,4 +1,4 @@
-"""The two indexes of a checkpoint's tensors. docs/checkpoints.md has their JSON.
+"""The two indexes of a checkpoint's tensors. docs/architecture.md has their JSON.
 
 tensors.json says which ranks to ask for which part of a tensor. It says so as arithmetic, so that
 no file and no message grows with the number of data-parallel ranks. Each rank's own index then

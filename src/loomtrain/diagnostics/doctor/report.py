@@ -66,7 +66,7 @@ def verdict(outcomes: list[Outcome], is_complete: bool) -> str:
 
 
 def as_json(outcomes: list[Outcome]) -> dict[str, Any]:
-    """Return the object that docs/doctor.md describes, and that `plan --rates` reads."""
+    """Return the object that docs/devices.md describes, and that `plan --rates` reads."""
     checks = [
         {
             "name": outcome.name,

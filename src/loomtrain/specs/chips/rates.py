@@ -1,6 +1,6 @@
 """How much memory a rank has and how fast it works, for `plan`.
 
-docs/compile-and-plan.md names the sources.
+docs/architecture.md names the sources.
 """
 
 from dataclasses import dataclass
