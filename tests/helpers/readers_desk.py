@@ -1,4 +1,4 @@
-"""What the manual's examples assume: their files, a clone, and tiny models under the Hub's names."""
+"""What the manual's examples assume: files, a clone, and tiny models under the Hub's names."""
 
 import csv
 import json
@@ -96,7 +96,9 @@ def _roberta_tokenizer():
 
 
 def _wrapped(pieces, **special_tokens):
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=pieces._tokenizer, **special_tokens)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=pieces._tokenizer, **special_tokens
+    )
 
 
 def _bert_tokenizer():

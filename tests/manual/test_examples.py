@@ -34,10 +34,11 @@ SHRUNK = {
     "parallelism": {
         "seq_length=32768": "seq_length=256",
         "expert_model_parallel_size=8": f"expert_model_parallel_size=2 {SMALLER}",
-        "trainer.devices=8 parallel=auto  ": "trainer.devices=2 parallel=auto name=auto",
-        "trainer.devices=8 distributed_strategy.z": "name=zero trainer.devices=4 distributed_strategy.z",
+        "trainer.devices=8 parallel=auto": "trainer.devices=2 parallel=auto",
+        "=8 distributed_strategy.zero_stage=3": "=4 distributed_strategy.zero_stage=3",
         "zero_shard_size=4": "zero_shard_size=2",
-        "my.yaml model.activations_checkpoint_granularity=full": "my.yaml name=full model.activations_checkpoint_granularity=full",
+        # Otherwise all but the first would find the run finished.
+        "train my.yaml": "train my.yaml name=run$RANDOM",
     },
     "clusters": {
         "NNODES=8": "NNODES=1",
@@ -47,7 +48,9 @@ SHRUNK = {
         "my.yaml parallel=auto": "my.yaml parallel=auto compile.enabled=false",
         "venv.sh ray": "venv.sh dev,ray,s3",
     },
-    "migration": {"nxdt.yaml ./train.sh trainer.devices=8": "nxdt.yaml ./train.sh trainer.devices=2"},
+    "migration": {
+        "nxdt.yaml ./train.sh trainer.devices=8": "nxdt.yaml ./train.sh trainer.devices=2"
+    },
     "benchmarks": {"benchmarks/ranks.py": f"{ROOT}/benchmarks/ranks.py --ranks 64"},
     "architecture": {"tests/unit/config ": "tests/unit/config/test_parse.py "},
 }

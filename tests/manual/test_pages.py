@@ -11,7 +11,9 @@ def anchors_of(path):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("path", [*PAGES.values(), ROOT / "CHANGELOG.md"], ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", [*PAGES.values(), ROOT / "CHANGELOG.md"], ids=lambda path: path.stem
+)
 def test_every_link_leads_somewhere(path):
     broken = []
     for link in re.findall(r"\]\((?!https:)(.+?)\)", prose_of(path)):
@@ -34,6 +36,10 @@ def test_the_page_of_recipes_names_every_recipe_and_group():
 
 def test_the_source_names_only_pages_that_exist():
     named = set()
-    for path in [*ROOT.glob("src/**/*.py"), *ROOT.glob("benchmarks/*.py"), *ROOT.glob("scripts/*.*")]:
+    for path in [
+        *ROOT.glob("src/**/*.py"),
+        *ROOT.glob("benchmarks/*.py"),
+        *ROOT.glob("scripts/*.*"),
+    ]:
         named.update(re.findall(r"docs/([\w-]+)\.md", path.read_text()))
     assert named - set(PAGES) == set()

@@ -3,12 +3,14 @@
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import astuple, dataclass, field
+from datetime import timedelta
 from pathlib import Path
 
 from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
 from loomtrain.config.run_settings import to_yaml
+from loomtrain.errors import short_list
 from loomtrain.run.charts import HEIGHT, WIDTH, Chart, Marker, lay_out
 from loomtrain.run.curves import run_curves, score_keys, sweep_curves
 from loomtrain.run.directory import RunDirectory
@@ -63,7 +65,7 @@ def write_run_report(directory: RunDirectory, summary: Summary, scores: list[Sec
             title="/".join(directory.path.parts[-2:]),
             facts=_facts(summary),
             charts=lay_out(run_curves(directory.records()), _markers(summary, restarts)),
-            sections=[*scores, *_restart_sections(restarts)],
+            sections=[*scores, *_worst_sections(summary), *_restart_sections(restarts)],
             config=to_yaml(directory.config, with_arguments=False),
         )
 
@@ -125,6 +127,15 @@ def _without_control_characters(value: object) -> object:
 def _facts(summary: Summary) -> dict[str, str]:
     status = "stopped early" if summary.stopped_early else summary.status
     facts = {"status": f"{status} at step {summary.global_step:,}"}
+    if summary.parameters is not None:
+        origin = summary.base_model or "new weights"
+        facts["model"] = f"{origin} ({summary.model_type}, {summary.parameters:,} parameters)"
+    if summary.train_data:
+        facts["training data"] = short_list(summary.train_data)
+    if summary.validation_data:
+        facts["validation data"] = short_list(summary.validation_data)
+    if summary.seconds is not None:
+        facts["time taken"] = str(timedelta(seconds=round(summary.seconds)))
     if summary.best_step is not None:
         score = shown(summary.best_score)
         facts["best step"] = f"{summary.best_step:,}, with {summary.monitor} {score}"
@@ -155,6 +166,23 @@ def _markers(summary: Summary, restarts: list[Restart]) -> list[Marker]:
     if summary.best_step is not None:
         markers.append(Marker("best step", _GREEN, [summary.best_step]))
     return markers
+
+
+def _worst_sections(summary: Summary) -> list[Section]:
+    examples = summary.worst_examples
+    if not examples:
+        return []
+    columns = {
+        "loss": ["not finite" if row.loss is None else shown(row.loss) for row in examples],
+        "set": [row.set_name or "" for row in examples],
+        "label": [row.label or "" for row in examples],
+        "prediction": [row.prediction or "" for row in examples],
+        "text": [row.text for row in examples],
+    }
+    filled = [[name, *cells] for name, cells in columns.items() if any(cells)]
+    table = [list(row) for row in zip(*filled, strict=True)]
+    title = f"The worst validation examples at step {summary.step_of_model:,}"
+    return [Section(title, table, holds_texts=True)]
 
 
 def _restart_sections(restarts: list[Restart]) -> list[Section]:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from loomtrain import load_config
 from loomtrain.run import charts
 from loomtrain.run.directory import RunDirectory
 from loomtrain.run.report import Section, write_run_report
-from loomtrain.run.summary import Summary
+from loomtrain.run.summary import Summary, WorstExample
 
 REPORT = Path("run/report.html")
 FINISHED = Summary("finished", 4)
@@ -87,6 +88,34 @@ def test_a_layout_is_named_by_the_parallelism_that_it_uses(directory, sizes, tex
     summary = Summary("finished", 4, device="cpu", precision="fp32", layout=layout)
     write_run_report(directory, summary, [])
     assert f"cpu in fp32, {text}" in HtmlPage(REPORT).texts
+
+
+def test_the_page_names_the_model_the_data_and_the_time(directory):
+    summary = Summary(
+        "finished",
+        4,
+        base_model="owner/base",
+        model_type="llama",
+        parameters=1_234_567,
+        train_data=["a.txt", "b.txt"],
+        validation_data=["c.txt"],
+        seconds=3_725.4,
+    )
+    write_run_report(directory, summary, [])
+    facts = dict(pairwise(HtmlPage(REPORT).texts))
+    assert facts["model"] == "owner/base (llama, 1,234,567 parameters)"
+    assert facts["training data"] == "a.txt, b.txt"
+    assert facts["validation data"] == "c.txt"
+    assert facts["time taken"] == "1:02:05"
+
+
+def test_the_worst_examples_get_the_columns_that_they_have(directory):
+    worst = [WorstExample(None, "<b>one</b>", "bug", "billing"), WorstExample(2.5, "two", "a", "b")]
+    write_run_report(directory, Summary("finished", 4, exported_step=3, worst_examples=worst), [])
+    assert (
+        "The worst validation examples at step 3|loss|label|prediction|text|"
+        "not finite|bug|billing|<b>one</b>|2.5000|a|b|two"
+    ) in "|".join(HtmlPage(REPORT).texts)
 
 
 def test_a_users_text_stays_text(directory):
