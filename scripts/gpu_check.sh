@@ -6,7 +6,7 @@
 #   scripts/gpu_check.sh [FOLDER]                      results go to FOLDER, or $OUT,
 #                                                      or build/gpu-check/
 #
-# PYTHON names the interpreter that has torch. TIME_LIMIT is in seconds. See docs/doctor.md.
+# PYTHON names the interpreter that has torch. TIME_LIMIT is in seconds.
 set -uo pipefail
 
 root=$(cd "$(dirname "$0")/.." && pwd)
