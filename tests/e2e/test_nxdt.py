@@ -1,7 +1,6 @@
 """NxDT's checkpoints, its config files and Megatron's data, against `transformers` and PEFT."""
 
 import json
-import struct
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import pytest
 import torch
 import transformers
 from helpers import nxdt_files, oracle
+from helpers.indexed import write_indexed
 from helpers.nxdt_shards import cut, cut_gpt
 from helpers.one_device import inputs_of, run_of
 from helpers.oracle import assert_identical, assert_rounding
@@ -106,22 +106,6 @@ def write_gpt2_tokenizer():
     tokens[END_OF_DOCUMENT] = "<|endoftext|>"
     Path("vocab.json").write_text(json.dumps({token: index for index, token in enumerate(tokens)}))
     Path("merges.txt").write_text("#version: 0.2\n")
-
-
-def write_indexed(prefix, documents):
-    """Write documents of 16-bit tokens in Megatron's format."""
-    count = len(documents)
-    lengths = np.array([len(document) for document in documents], "<i4")
-    byte_offsets = 2 * (lengths.cumsum() - lengths)
-    parts = [
-        b"MMIDIDX\0\0",
-        struct.pack("<QBQQ", 1, 8, count, count + 1),  # the version, the dtype and two lengths
-        lengths.tobytes(),
-        byte_offsets.astype("<i8").tobytes(),
-        np.arange(count + 1, dtype="<i8").tobytes(),
-    ]
-    Path(f"{prefix}.idx").write_bytes(b"".join(parts))
-    Path(f"{prefix}.bin").write_bytes(np.concatenate(documents).astype("<u2").tobytes())
 
 
 # Exporting a checkpoint

@@ -8,7 +8,7 @@ import torch
 def joined(run, chunks):
     """Join all ranks' chunks into whole tensors, and check that each element was given once."""
     local_pieces = [
-        (chunk.name, chunk.shape, chunk.slices, chunk.tensor.float().numpy().copy())
+        (chunk.name, chunk.shape, chunk.slices, chunk.tensor.float().cpu().numpy().copy())
         for chunk in chunks
     ]
     whole = {}

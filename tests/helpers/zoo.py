@@ -171,7 +171,10 @@ BY_FAMILY = {
     for family in FAMILIES.values()
     for head in family.heads
 }
-_ALL = MODELS | BY_FAMILY
+# In bf16 its widths suit CUDA's grouped product. Every token goes to all experts, so rounding
+# cannot send one elsewhere.
+_ALIGNED_EXPERTS = _LLAMA | {"num_experts": 4, "num_experts_per_tok": 4}
+_ALL = MODELS | BY_FAMILY | {"mixtral_aligned": ("MixtralForCausalLM", _ALIGNED_EXPERTS)}
 
 
 def task_of(name):

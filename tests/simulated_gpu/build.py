@@ -28,7 +28,7 @@ _HARMLESS = re.compile(
     | __cuda(Register|Unregister|Init).*
     | (cuda|cu)(FuncSetAttribute|FuncSetCacheConfig|KernelSetAttribute.*|ModuleUnload)
     | cuda(StreamDestroy|ThreadExchangeStreamCaptureMode|Profiler.*|DeviceGetPCIBusId)
-    | cu(CtxSetCurrent|MemSetAccess)
+    | cu(CtxSetCurrent|MemSetAccess|TensorMapEncode.*)
     | ncclCommFinalize
     """,
     re.VERBOSE,

@@ -76,7 +76,7 @@ def _install(folder):
 
 def _pip_install(requirement, folder):
     """Install the one wheel. NVIDIA's own packages, which are gigabytes more, are not needed."""
-    options = ["-qq", "--no-deps", "--no-compile", "--no-cache-dir", f"--target={folder}"]
+    options = ["-qq", "--no-deps", "--no-cache-dir", f"--target={folder}"]
     command = [sys.executable, "-m", "pip", "install", *options, requirement]
     # pip unpacks in the temporary folder. There it is cleared with an abandoned draft.
     variables = {**os.environ, "TMPDIR": str(folder)}

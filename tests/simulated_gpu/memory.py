@@ -3,7 +3,6 @@
 import ctypes
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from simulated_gpu import library
 
@@ -16,14 +15,21 @@ def is_on_gpu(value):
     return isinstance(value, torch.Tensor) and value.is_cuda
 
 
-def gpu_tensors_in(tree):
-    return [leaf for leaf in tree_leaves(tree) if is_on_gpu(leaf)]
+def leaves_of(value):
+    """Flatten lists and tuples. torch's pytrees would take longer than a small operator does."""
+    if not isinstance(value, list | tuple):
+        return [value]
+    return [leaf for item in value for leaf in leaves_of(item)]
+
+
+def gpu_tensors_in(value):
+    return [leaf for leaf in leaves_of(value) if is_on_gpu(leaf)]
 
 
 def span_in_bytes(tensor):
     """Return the bytes from the tensor's first element to the end of its last."""
-    if tensor.numel() == 0:
-        return 0
+    if tensor.is_contiguous():  # as every empty tensor is
+        return tensor.nbytes
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     last_offset = sum((size - 1) * stride for size, stride in steps)
     return (last_offset + 1) * tensor.element_size()

@@ -71,14 +71,14 @@ def _bytes_of_operator(call, result):
         return _bytes_of_gather(call, result)
     if call.name == "nll_loss_backward":  # which takes only the shape of `self`
         return _total([call.arguments["target"], result])
-    if not call.written_names:
+    if not call.signature.written:
         return _total(call.read) + _total(result)
 
     reachable = math.inf
     if call.name in _SCATTERS:
         reachable = call.arguments[_SCATTERS[call.name]].numel()
     total = _total(call.read)
-    for name in call.written_names:
+    for name in call.signature.written:
         total += _passes_over(call, name) * _total(call.arguments.get(name), reachable)
     return total
 
@@ -94,7 +94,7 @@ def _bytes_of_gather(call, result):
 def _passes_over(call, written_name):
     if call.name in _FUSED_OPTIMIZERS and written_name == "grads":
         return 1 if call.arguments.get("grad_scale") is None else 2  # it stores what it has scaled
-    if call.name in _OVERWRITE or call.is_out(written_name):
+    if call.name in _OVERWRITE or written_name in call.signature.outs:
         return 1
     return 2
 

@@ -3,10 +3,9 @@
 from contextlib import contextmanager
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
 
 from simulated_gpu import attention, formulas
-from simulated_gpu.memory import NotSimulatedError, is_on_gpu, on_host
+from simulated_gpu.memory import NotSimulatedError, is_on_gpu, leaves_of, on_host
 
 # The real kernels of these would read a size, or a verdict, that nothing has computed.
 _SHAPED_BY_VALUES = {
@@ -27,15 +26,15 @@ def decides_shape(call):
     if call.name in _TAKE_MASKS:
         indices = [index for index in call.arguments["indices"] if index is not None]
         return any(index.dtype == torch.bool for index in indices)
+    if call.name == "repeat_interleave":
+        return call.arguments.get("output_size") is None
     return call.name in _SHAPED_BY_VALUES
 
 
 def compute_without_kernel(call):
     """Compute the operator on the CPU alone, and count the wait that a GPU would have needed."""
     torch.cuda.current_stream().synchronize()
-    arguments = tree_map(
-        lambda value: on_host(value) if is_on_gpu(value) else value, call.arguments
-    )
+    arguments = _mapped(lambda value: on_host(value) if is_on_gpu(value) else value, call.arguments)
     result = call.operator(**arguments)
     if call.written:
         [written] = call.written
@@ -50,12 +49,12 @@ def compute_without_kernel(call):
         on_host(placed).copy_(value)
         return placed
 
-    return tree_map(to_gpu, result)
+    return _mapped(to_gpu, result)
 
 
 def seed_of(call):
     """Return a seed that follows from the state of the GPU's generator, if the operator draws."""
-    if torch.Tag.nondeterministic_seeded not in call.operator.tags:
+    if not call.signature.draws:
         return None
     default = torch.cuda.default_generators[torch.cuda.current_device()]
     generator = call.arguments.get("generator") or default
@@ -64,7 +63,7 @@ def seed_of(call):
 
 def compute(call, seed, result):
     """Fill in the real kernel's result, and the arguments that it changes."""
-    arguments = tree_map(_for_cpu, call.arguments)
+    arguments = _mapped(_for_cpu, call.arguments)
     with _drawing_from(seed):
         if call.name in attention.FORWARD:
             computed = attention.forward(call.name, arguments, result)
@@ -73,23 +72,32 @@ def compute(call, seed, result):
         else:
             computed = _on_cpu(call, arguments)
 
-    for name in call.written_names:
+    for name in call.signature.written:
         _fill(call, call.arguments.get(name), arguments.get(name))
-    if not call.written_names:
+    if not call.signature.written:
         _fill(call, result, computed)
+
+
+def _mapped(function, value):
+    if isinstance(value, dict):
+        return {name: _mapped(function, item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_mapped(function, item) for item in value]
+    if isinstance(value, tuple):
+        return tuple(_mapped(function, item) for item in value)
+    return function(value)
 
 
 def _for_cpu(value):
     """Like a GPU's kernels, the CPU computes in fp32, and the result is rounded once."""
-    if isinstance(value, torch.device):
+    if is_on_gpu(value):
+        is_narrow = value.dtype in (torch.bfloat16, torch.float16)
+        return on_host(value).float() if is_narrow else on_host(value)
+    if type(value) is torch.device:
         return torch.device("cpu")
-    if isinstance(value, torch.Generator):
+    if type(value) is torch.Generator:
         return None
-    if not is_on_gpu(value):
-        return value
-    if value.dtype in (torch.bfloat16, torch.float16):
-        return on_host(value).float()
-    return on_host(value)
+    return value
 
 
 @contextmanager
@@ -117,7 +125,7 @@ def _on_cpu(call, arguments):
 
 def _fill(call, real, computed):
     """Copy values into the real tensors. A formula gives None for what has no meaning."""
-    for tensor, values in zip(tree_leaves(real), tree_leaves(computed), strict=True):
+    for tensor, values in zip(leaves_of(real), leaves_of(computed), strict=True):
         if not isinstance(tensor, torch.Tensor) or values is None or tensor.numel() == 0:
             continue
         if tensor.shape != values.shape:

@@ -19,7 +19,8 @@ def modules_under(folder):
 
 
 def test_every_benchmark_and_every_module_of_loomtrain_can_be_imported():
-    benchmarks = modules_under(ROOT / "benchmarks")
+    # Those in simulated/ need a simulated GPU. tests/gpu/test_full_size.py runs them.
+    benchmarks = [name for name in modules_under(ROOT / "benchmarks") if "simulated." not in name]
     package = [name for name in modules_under(ROOT / "src") if name not in NEED_A_VENDOR]
     assert "versus_trainer" in benchmarks
     assert "loomtrain.engine.step" in package

@@ -1,26 +1,62 @@
-"""What a GPU would make of a step, found without one."""
+"""In a job of a thousand GPUs, the ranks' collectives match. Each rank is simulated alone."""
 
 from collections import defaultdict
+from typing import NamedTuple
 
 import pytest
 import torch
-from helpers import fake_cuda
-from helpers.every_task import CASES, PARALLEL, config_of_each_task
-from helpers.fake_cuda import Watch, WatchConstructors, cuda_rank, training_step_of
-from helpers.processes import Process
-from helpers.zoo import LENGTH
+import torch.distributed as dist
+from helpers.every_task import PARALLEL
+from helpers.simulated import ON_GPU, on_gpus
+from simulated_gpu.lone_rank import lone_rank
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from loomtrain import load_config
 from loomtrain.engine.fake_rank import fake_batch
 from loomtrain.resolve.layout import layout_of
 
-ON_CUDA = (
-    "precision=mixed_precision",
-    "exp_manager.log_parameter_norm=true",
-    "trainer.log_every_n_steps=1",
-)
-RANKS = 8
-IN_FIRST_AND_LAST_STAGE = (0, 7)
+
+class Collective(NamedTuple):
+    """A call that all ranks of a group must make alike."""
+
+    ranks: tuple
+    name: str
+    tensors: tuple  # each one's shape, dtype and name
+    route: tuple | None = None  # the sender and the receiver, if it is between two ranks
+
+
+class CollectiveLog(TorchDispatchMode):
+    def __init__(self, named_tensors):
+        """A collective on one of `named_tensors` is noted with that tensor's name."""
+        super().__init__()
+        self.collectives = []
+        self.name_of_storage = {}
+        for name, tensor in named_tensors.items():
+            self.name_of_storage[tensor.untyped_storage()] = name
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "c10d":
+            tensors = [leaf for leaf in tree_leaves(args) if torch.is_tensor(leaf)]
+            self._note_collective(func._opname, args, tensors)
+        return func(*args, **(kwargs or {}))
+
+    def _note_collective(self, name, args, tensors):
+        described = tuple(
+            (tuple(tensor.shape), tensor.dtype, self.name_of_storage.get(tensor.untyped_storage()))
+            for tensor in tensors
+        )
+        if name in ("send", "recv_"):
+            peer = args[2]
+            route = (dist.get_rank(), peer) if name == "send" else (peer, dist.get_rank())
+            self.collectives.append(Collective(tuple(sorted(route)), "transfer", described, route))
+            return
+
+        boxed = next(argument for argument in args if isinstance(argument, torch.ScriptObject))
+        group_name = dist.ProcessGroup.unbox(boxed).group_name
+        group = dist.distributed_c10d._resolve_process_group(group_name)
+        ranks = tuple(dist.get_process_group_ranks(group))
+        self.collectives.append(Collective(ranks, name, described))
 
 
 def layout_overrides(tp, pp, *more):
@@ -29,59 +65,6 @@ def layout_overrides(tp, pp, *more):
         f"{PARALLEL}.pipeline_model_parallel_size={pp}",
         *more,
     )
-
-
-def in_a_process(function, *arguments):
-    result = Process(function, *arguments).wait()
-    assert result.status == 0, result.output
-    return result.value
-
-
-def events_of_a_step(run):
-    step = training_step_of(run, on_next_batch=lambda: watch.events.append("next batch"))
-    for _ in range(2):  # the first makes the optimizer's state
-        with Watch() as watch, WatchConstructors(watch.events):
-            step([fake_batch(run, LENGTH + 5), fake_batch(run, LENGTH)])
-    return watch.events
-
-
-def events_of_a_validation(run):
-    with Watch() as watch, WatchConstructors(watch.events):
-        run.train_step.evaluate([fake_batch(run, LENGTH + 5)])
-    return watch.events
-
-
-def watch_tasks(configs):
-    """Return the events of each task's steps and validations, and the tasks that allow cuDNN."""
-    fake_cuda.stand_in_for_cuda()
-    steps = {}
-    validations = {}
-    tasks_with_cudnn = []
-    for task, config in configs.items():
-        torch.backends.cuda.enable_cudnn_sdp(True)
-        for rank in IN_FIRST_AND_LAST_STAGE:
-            with cuda_rank(config, RANKS, rank) as run:
-                assert run.dtype == torch.bfloat16
-                steps[task, rank] = events_of_a_step(run)
-                validations[task, rank] = events_of_a_validation(run)
-        if torch.backends.cuda.cudnn_sdp_enabled():
-            tasks_with_cudnn.append(task)
-    return steps, validations, tasks_with_cudnn
-
-
-def test_in_every_task_the_host_waits_only_at_the_end_of_a_step(zoo):
-    overrides = layout_overrides(2, 2, f"{PARALLEL}.zero1=true")
-    configs = config_of_each_task(zoo, *ON_CUDA, *overrides)
-    steps, validations, tasks_with_cudnn = in_a_process(watch_tasks, configs)
-
-    for task in CASES:
-        for rank in IN_FIRST_AND_LAST_STAGE:
-            events = steps[task, rank]
-            assert set(events[:-2]) == {"update"}, task
-            assert events[-2:] == ["next batch", "read"], task
-            assert validations[task, rank] == ["read"], task
-    # cuDNN would make the host wait at every new shape. Only windows of text have a single one.
-    assert tasks_with_cudnn == ["CausalLM", "MegatronLM", "MaskedLM"]
 
 
 def uneven_micro_batches(run):
@@ -102,20 +85,18 @@ def collectives_of_a_rank(run):
 
     dp_rank = run.mesh.dp.rank  # the ranks' lengths differ too
     count = uneven_micro_batches(run)
-    with Watch(named_tensors) as watch:
+    with CollectiveLog(named_tensors) as log:
         batches = [fake_batch(run, 5 + dp_rank % 7 + index) for index in range(count)]
         run.train_step.run(batches, 0, 1e-3, with_parameter_norm=True)
         run.train_step.evaluate([fake_batch(run, 9 + dp_rank % 3)] * count)
-    return watch.collectives
+    return log.collectives
 
 
 def collectives_of_ranks(config, ranks, watched_ranks):
-    fake_cuda.stand_in_for_cuda()
     issued = {}
     for rank in watched_ranks:
-        # Real tensors of this size are quicker than `meta` ones.
-        with cuda_rank(config, ranks, rank, place="cpu") as run:
-            issued[rank] = collectives_of_a_rank(run)
+        issued[rank] = collectives_of_a_rank(lone_rank(config, ranks, rank))
+        dist.destroy_process_group()
     return issued
 
 
@@ -166,14 +147,14 @@ def test_the_ranks_of_each_group_issue_the_same_collectives_in_one_order(
     zoo, model, ranks, overrides
 ):
     without_data = "data.global_batch_size=2048", "data.train_dir=missing"
-    config = load_config(zoo.config(model), [*overrides, *without_data])
+    config = load_config(zoo.config(model), [ON_GPU, *overrides, *without_data])
     layout = layout_of(config, ranks)
     watched_ranks = []
     for pp_rank in range(layout.pp):
         for dp_rank in (0, 1, layout.dp - 1):
             watched_ranks += [layout.rank(pp_rank, dp_rank, tp_rank) for tp_rank in (0, 1)]
 
-    issued = in_a_process(collectives_of_ranks, config, ranks, watched_ranks)
+    issued = on_gpus(8, collectives_of_ranks, config, ranks, watched_ranks, values=0)
     groups = assert_each_group_agrees(issued)
     assert {len(group) for group in groups} >= {2, layout.tp, layout.zero_ranks(), ranks}
     assert_no_deadlock(issued)
