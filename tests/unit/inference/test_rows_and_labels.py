@@ -117,6 +117,11 @@ def test_the_form_of_label_sets_is_judged_by_all_rows(head):
     assert cells(rows, "correct") == [False, True, False, False, None]
 
 
+def test_an_empty_list_shows_that_the_others_hold_no_flags(head):
+    rows = predicted(head([1, 1], problem_type=SETS), texts([[0, 1], []]))
+    assert cells(rows, "correct") == [True, False]
+
+
 def test_flags_are_compared_beside_hidden_labels(head):
     rows = predicted(head([-1, 1], problem_type=SETS), texts([-1, [0, 1], [1, 1], [-1, -1]]))
     assert cells(rows, "correct") == [None, True, False, None]

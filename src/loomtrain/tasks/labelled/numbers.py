@@ -19,6 +19,15 @@ _GROUPED = {  # by the decimal mark
     POINT: re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})++(\.\d*+)?"),
     COMMA: re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})++(,\d*+)?"),
 }
+# No decimal mark looks like these, so they can only separate thousands: 1 250,5 and 1'250.5.
+_GAP = re.compile("[ '\u00a0\u202f\u2019]")
+_WITH_GAPS = re.compile(rf"[-+]?[1-9]\d{{0,2}}({_GAP.pattern}\d{{3}})++([.,]\d*+)?")
+
+
+def plain_text_of(cell: object) -> str:
+    """Return a cell's text, without what typesetting adds to a number."""
+    text = str(cell).strip().replace("\N{MINUS SIGN}", "-")
+    return _GAP.sub("", text) if _WITH_GAPS.fullmatch(text) else text
 
 
 def is_ambiguous(text: str) -> bool:

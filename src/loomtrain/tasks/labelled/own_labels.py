@@ -80,7 +80,8 @@ class OwnLabels:
     def tags_of(self, row: Row, sentence: Input, encoder: SentenceEncoder) -> dict[int, str] | None:
         """Return the tags that validation would score, by the numbers of their words."""
         column = tag_column(row, self._data.label_column, encoder)
-        if _stands_for_none(_cell(row, column)):
+        cell = _cell(row, column)
+        if cell == [] or _stands_for_none(cell):
             return None
         tags = tags_of(row, column, encoder)
         numbering = self._numbering(column)
@@ -108,7 +109,7 @@ class OwnLabels:
 
     @cached_property
     def _has_any_label(self) -> bool:
-        """An empty set of classes and the target -1 are labels, unless no row has another."""
+        """An empty cell is a set of no classes, and -1 a target, unless no row has another."""
         return any(self._is_labelled(row) for row in self._all_rows())
 
     @cached_property
@@ -136,4 +137,6 @@ def _stands_for_none(cell: Any) -> bool:
     items = as_list(cell)
     if items is None:
         items = [cell]
+    if not items:  # an empty list is a set of no classes
+        return False
     return all(_is_blank(item) or as_number(str(item).strip()) == NO_LABEL for item in items)

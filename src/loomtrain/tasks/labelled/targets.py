@@ -21,6 +21,7 @@ from loomtrain.tasks.labelled.numbers import (
     mark_shown_by,
     marks_shown_by,
     number_with,
+    plain_text_of,
 )
 from loomtrain.tasks.labelled.texts import Cells, TextSummary
 from loomtrain.tasks.reading.options import Options
@@ -67,7 +68,7 @@ class TargetReader:
 
     def _target(self, row: Row, column: str) -> float:
         value = row.get(column, LABEL_COLUMN)
-        text = _text_of(value)
+        text = plain_text_of(value)
         number = self._number(row, column, text) if isinstance(value, str) else as_number(text)
         is_unlabelled = value == NO_LABEL and row.column(column) in row.class_names
         if number is not None and abs(number) < _LARGEST_TARGET and not is_unlabelled:
@@ -116,11 +117,7 @@ class TargetReader:
             for name in self._options.label_column:
                 column = row.column(name)
                 if column and isinstance(row.values[column], str):
-                    yield _text_of(row.values[column])
-
-
-def _text_of(value: object) -> str:
-    return str(value).strip().replace("\N{MINUS SIGN}", "-")
+                    yield plain_text_of(row.values[column])
 
 
 class TargetAnswers:
