@@ -110,6 +110,11 @@ def test_classes_are_those_of_the_pipeline(classifier):
     assert column(found, "probability") == pytest.approx(column(expected, "score"), abs=1e-5)
 
 
+def test_a_copy_of_the_model_predicts_what_the_run_does(classifier):
+    copy = shutil.copytree(classifier / "model", "copy")
+    assert predicted(copy, PAIRS) == predicted(classifier, PAIRS)
+
+
 def test_a_prediction_keeps_the_columns_of_its_row(classifier):
     found = predicted(classifier, PAIRS)
     for name in PAIRS[0]:

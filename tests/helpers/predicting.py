@@ -11,6 +11,8 @@ import transformers
 
 from helpers.hf_folders import edited
 from loomtrain.commands import predict as command
+from loomtrain.config.run_settings import RunSettings
+from loomtrain.interop.hf.input_settings import INPUT_SETTINGS, input_settings
 
 
 class Fed(NamedTuple):
@@ -61,8 +63,10 @@ def with_json(folder, name, **changes):
     return folder
 
 
-def beside_weights(files, base, name="export"):
+def exported(spec, base, name="export"):
     """Write the files that a run's exports carry, beside the weights of its base."""
+    settings = json.dumps(input_settings(RunSettings.of(spec.config))).encode()
+    files = spec.model_files() | {INPUT_SETTINGS: settings}
     folder = Path(name).absolute()
     for path, content in files.items():
         (folder / path).parent.mkdir(parents=True, exist_ok=True)

@@ -9,13 +9,13 @@ from typing import Any
 from loomtrain.config import Config
 from loomtrain.config.interpolation import literal
 from loomtrain.config.overrides import parse_request
-from loomtrain.config.run_settings import RunSettings
 from loomtrain.data import Row, Source
 from loomtrain.data.diagnostics import Diagnostics
 from loomtrain.errors import UserError
 from loomtrain.inference.given_rows import rows_of
 from loomtrain.inference.source import source_to_predict
 from loomtrain.inference.weights import find_weights
+from loomtrain.interop.hf.input_settings import INPUT_KEYS
 from loomtrain.resolve.load import load_request
 from loomtrain.run.stored import prompt_form_missing_from
 from loomtrain.specs.tasks import ALIGNMENT_TASKS, CAUSAL_LM, MASKED_LM
@@ -23,28 +23,10 @@ from loomtrain.utils.hub import ModelSource
 
 logger = logging.getLogger(__name__)
 
-# Only these keys of `data` are taken from the run's config. A stranger's may name code, and the
-# run's own data may be gone.
-_INHERITED = (
-    "text_column",
-    "text_pair_column",
-    "label_column",
-    "label_names",
-    "merge_numeric_labels",
-    "label_delimiter",
-    "decimal_mark",
-    "column_names",
-    "delimiter",
-    "quoting",
-    "chat_template_kwargs",
-    "always_add_bos",
-    "split_special_tokens",
-    "split_long_rows",
-    "spaces_begin_words",
-)
 # The keys and sections that an override may usefully set.
 _OBEYED = (
-    *(f"data.{name}" for name in _INHERITED),
+    *INPUT_KEYS,
+    "data.tokenizer.truncation_side",
     "data.chat_template",
     "data.seq_length",
     "data.micro_batch_size",
@@ -103,14 +85,12 @@ def make_request(
 
     if not options.prompt_form:
         options = replace(options, prompt_form=prompt_form_missing_from(source))
-    has_own_task = weights.trained is not None and isinstance(weights.trained.values["task"], dict)
+    has_own_task = weights.trained is not None and isinstance(weights.trained["task"], dict)
     return Request(weights.model, config, rows, options, has_own_task)
 
 
-def _config_for(trained: RunSettings | None, overrides: Sequence[str]) -> Config:
-    inherited = {}
-    if trained:
-        inherited = _inherited_from(trained.values)
+def _config_for(trained: dict[str, Any] | None, overrides: Sequence[str]) -> Config:
+    inherited = _inherited_from(trained) if trained else {}
     data = literal(inherited) | {"micro_batch_size": BATCH_SIZE}
     request = parse_request({"data": data}, overrides)
     config = load_request(request, check=lambda config: ())
@@ -122,8 +102,11 @@ def _config_for(trained: RunSettings | None, overrides: Sequence[str]) -> Config
 
 
 def _inherited_from(trained: dict[str, Any]) -> dict[str, Any]:
-    """Return the settings under `data` by which the model's run encoded its rows."""
-    inherited = {name: trained[f"data.{name}"] for name in _INHERITED}
+    """Return the settings under `data` by which the model's run encoded its rows.
+
+    No others are taken. A stranger's may name code, and the run's own data may be gone.
+    """
+    inherited = {key.removeprefix("data."): trained[key] for key in INPUT_KEYS}
     if trained["task"] not in (CAUSAL_LM.name, MASKED_LM.name):  # whose blocks are no limit
         length = trained["data.seq_length"] or trained["model.encoder_seq_length"]
         inherited["seq_length"] = length

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from loomtrain.config.run_settings import RunSettings
 from loomtrain.errors import RunError, UserError, short_list
 from loomtrain.inference.workers import in_turn
+from loomtrain.interop.hf.input_settings import read_input_settings
 from loomtrain.resolve.locate import METRICS_FILE, Kind, locate
 from loomtrain.run.stored import find_checkpoint, has_finished, run_around, settings_in
 from loomtrain.utils.files import DiskFullError, writing
@@ -19,7 +20,7 @@ from loomtrain.utils.repositories import Repository
 class Weights:
     name: str  # as the user is told
     model: ModelSource
-    trained: RunSettings | None  # the settings of the model's run, if that is known
+    trained: dict[str, Any] | None  # the settings of the model's run by dotted key, if known
 
 
 def find_weights(source: str, scratch: Path) -> Weights:
@@ -29,8 +30,14 @@ def find_weights(source: str, scratch: Path) -> Weights:
         # In a process of its own, so that this one stays without threads and can fork the ranks.
         [weights] = in_turn([partial(_export_checkpoint, source, scratch / "model")], scratch)
         return weights
+    return Weights(str(model), model, read_input_settings(model) or _settings_around(source))
+
+
+def _settings_around(source: str) -> dict[str, Any] | None:
+    """Return the settings of the run that a model lies in, for one that does not carry them."""
     run_dir = run_around(source)
-    return Weights(name=str(model), model=model, trained=settings_in(run_dir) if run_dir else None)
+    settings = settings_in(run_dir) if run_dir else None
+    return settings.values if settings else None
 
 
 def _exported_model(source: str) -> ModelSource | None:
@@ -77,4 +84,4 @@ def _export_checkpoint(source: str, out: Path) -> Iterator[Weights]:
             "is full. Set the variable TMPDIR to a folder with room, or run `loomtrain export` on "
             "the checkpoint and name the result."
         ) from error
-    yield Weights(str(checkpoint.folder), out, checkpoint.meta.settings)
+    yield Weights(str(checkpoint.folder), out, checkpoint.meta.settings.values)

@@ -7,11 +7,13 @@ import datasets
 import pytest
 from helpers.predicting import answering, cells, fed_to_model, predicted, with_one_token_type
 from helpers.prepared import texts, written
+from helpers.stored_runs import restore
 from helpers.zoo import write_rows
 
 from loomtrain import UserError
 from loomtrain.commands.predict import Generation, predict_to_file
 from loomtrain.devices.ranks.base import RankDevice
+from loomtrain.inference.request import Options, make_request
 
 NAN = float("nan")
 SETS = "multi_label_classification"
@@ -211,3 +213,17 @@ def test_the_device_is_told_that_lengths_vary(head, monkeypatch):
     monkeypatch.setattr(RankDevice, "expect_lengths", lambda device, fixed: calls.append(fixed))
     predicted(head([0, 0, 1]), ["w1"], "trainer.accelerator=cpu")
     assert calls == [False]
+
+
+def test_a_stored_run_is_read_with_the_settings_that_it_trained_with():
+    run = restore("068a2fe/classifier_finished")
+    request = make_request(str(run.directory), ["w1"], [], Options(), Path("scratch"))
+    data = request.config.data
+    assert (data.spaces_begin_words, data.merge_numeric_labels) == (False, True)
+
+
+def test_a_model_of_an_own_task_that_does_not_say_what_its_outputs_mean_is_doubted(head, told):
+    model = head([0, 0, 1])
+    (model / "loomtrain.json").write_text('{"task": {"_target_": "mine.py:Mine"}}')
+    predicted(model, ["w1"])
+    assert "set problem_type in its config.json" in told()

@@ -12,7 +12,7 @@ import pytest
 from helpers import chat
 from helpers.chat import DPO, PLAIN, SFT, TOOLS, assistant, call, read_rows, template, user
 from helpers.hf_folders import edited
-from helpers.predicting import Fed, beside_weights, fed_to_model, with_json
+from helpers.predicting import Fed, exported, fed_to_model, with_json
 from helpers.prepared import MASK, read, sequences_of
 from helpers.zoo import CLASSES, WORDS, write_rows
 
@@ -117,12 +117,12 @@ def test_a_labelled_row_gets_the_tokens_of_its_training(zoo, task, name):
     train = saved(rows, suffix, "train")
     run = f"task={task}", f"model.pretrained={base}", "data.seq_length=16"
     spec = read(zoo, model, train, *run, *settings)
-    folder = beside_weights(spec.model_files(), base)
+    folder = exported(spec, base)
 
     expected = sorted(trained_on(spec))
     assert max(len(sequence.tokens) for sequence in expected) == 16
     for data in (train, saved(without(rows, "label", "labels"), suffix, "new")):
-        assert sorted(fed_to_model(folder, data, *settings)) == expected
+        assert sorted(fed_to_model(folder, data)) == expected
 
 
 # Pretraining, in which a document is cut into blocks.
@@ -138,8 +138,8 @@ def documents_of(spec):
 def test_a_text_to_continue_begins_as_a_document_does(zoo, settings):
     rows = [{"text": "w3 [SEP] é w4", "system": "w9"}, {"text": "w1 " * 40}]
     spec = read(zoo, "llama", rows, "data.seq_length=24", *settings)
-    folder = beside_weights(spec.model_files(), zoo.folder("llama"))
-    [fed] = fed_to_model(folder, saved(rows[:1], "jsonl", "new"), *settings, max_new_tokens=1)
+    folder = exported(spec, zoo.folder("llama"))
+    [fed] = fed_to_model(folder, saved(rows[:1], "jsonl", "new"), max_new_tokens=1)
     assert fed.tokens[-1] == 9  # w4
     assert fed.tokens == documents_of(spec)[: len(fed.tokens)]
 
@@ -148,8 +148,8 @@ def test_a_text_to_continue_begins_as_a_document_does(zoo, settings):
 def test_a_text_with_a_mask_has_the_tokens_of_its_document(zoo, settings):
     rows = [{"text": "w3 [SEP] é w7 w4"}, {"text": "w1 " * 40}]
     spec = read(zoo, "bert_masked", rows, "data.seq_length=24", *settings)
-    folder = beside_weights(spec.model_files(), zoo.folder("bert_masked"))
-    [fed] = fed_to_model(folder, ["w3 [SEP] é [MASK] w4"], *settings)
+    folder = exported(spec, zoo.folder("bert_masked"))
+    [fed] = fed_to_model(folder, ["w3 [SEP] é [MASK] w4"])
     masked = [MASK if token == 12 else token for token in documents_of(spec)]  # w7
     assert fed.tokens[-2:] == [9, 3]
     assert fed.tokens == masked[: len(fed.tokens)]
@@ -234,10 +234,10 @@ def test_a_prompt_gets_the_tokens_that_precede_its_answer_in_training(folders, n
         question = "q" + "".join(random.choice(["a", " b", " no", "<end>", "\n", "7"], 5)) + "?"
         rows.append(form(question, "y" * random.integers(1, 4)))
     got = read_rows(folders, rows, *settings, method=method, chat=chat_template, tokenizer="base")
-    folder = beside_weights(got.model_files, folders / "model")
+    folder = exported(got.spec, folders / "model")
 
     sequences = got.sequences if method == SFT else got.sequences[::2]
-    fed = fed_to_model(folder, "rows.jsonl", *settings, max_new_tokens=1)
+    fed = fed_to_model(folder, "rows.jsonl", max_new_tokens=1)
     assert sorted(part.tokens for part in fed) == sorted(map(before_last_answer, sequences))
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from helpers.one_device import inputs_of, logits_of, run_of
-from helpers.predicting import answering, beside_weights, with_one_token_type
+from helpers.predicting import answering, exported, with_one_token_type
 from helpers.prepared import class_names, codes, read, texts, written
 from helpers.zoo import write_rows
 
@@ -123,7 +123,7 @@ def test_a_model_with_one_token_type_trains_on_pairs_as_its_export_reads_them(zo
     run = run_of(zoo.config("bert_classes"), f"model.pretrained={base}", *data, *pairs)
     [batch] = run.training_batch(0)
 
-    folder = beside_weights(run.spec.model_files(), base)
+    folder = exported(run.spec, base)
     inputs = transformers.AutoTokenizer.from_pretrained(folder)("w1", "w2 w3", return_tensors="pt")
     model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
     torch.testing.assert_close(logits_of(run, batch)[0], model(**inputs).logits[0])
