@@ -3,6 +3,10 @@
     python benchmarks/growth.py --megabytes 100
 
 It also measures the first run on the larger corpus, which has to tokenize it.
+
+    python benchmarks/growth.py --data
+
+That measures the handling of data instead, at ten times the rows, the sources or a cell's length.
 """
 
 import os
@@ -77,10 +81,19 @@ def main() -> None:
     parser = new_parser(__doc__)
     parser.add_argument("--text", default="builtin:python_docs")
     parser.add_argument("--megabytes", type=int, default=1000, help="of the larger corpus")
+    parser.add_argument(
+        "--data", nargs="?", const="", metavar="WORD", help="only the jobs with that word"
+    )
     arguments = parser.parse_args()
 
-    print(machine())
+    print(machine(), flush=True)
     with scratch() as folder:
+        if arguments.data is not None:
+            import growth_of_data  # it loads torch, whose pages the other runs must not share
+
+            growth_of_data.report(folder, only=arguments.data)
+            return
+
         os.environ["LOOMTRAIN_CACHE"] = str(folder / "cache")
         text = "".join(row.values["text"] for row in Source(arguments.text).rows())
         small_corpus = write_corpus(folder, text, arguments.megabytes * MB // 10)

@@ -160,7 +160,7 @@ def _check_width(
 
     fix = f"Quote a text that holds {syntax.delimiter!r}"
     fix += "." if syntax.quoting else ", and set data.quoting=true."
-    if width <= header.width:
+    if width <= header.width and len(columns) > 1:
         fix += f" If the last fields are columns of their own, name them in line {header.line}."
     if header_may_be_title:
         title = columns[0][:40]

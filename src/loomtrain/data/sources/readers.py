@@ -23,6 +23,7 @@ JSON_AS_TEXT = Finding(
 
 _COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 _BYTE_ORDER_MARK_AND_SPACES = b"\xef\xbb\xbf \t\r\n"
+_CHARACTERS_SHOWN = 20  # of what is not JSON
 
 
 def suffix_of(path: Path) -> str:
@@ -130,9 +131,24 @@ def _parse(text: str, start: Location) -> Any:
         return json.loads(text)
     except json.JSONDecodeError as error:
         location = Location(start.path, start.line + error.lineno - 1)
-        raise _not_json(location, error.msg) from error
+        raise _not_json(location, _reason_for(error)) from error
     except (ValueError, RecursionError) as error:  # a huge number, or too deep a nesting
         raise _not_json(start, str(error)) from error
+
+
+def _reason_for(error: json.JSONDecodeError) -> str:
+    """Name what people add to JSON by hand. The parser says only what it expected there."""
+    rest = error.doc[error.pos : error.pos + _CHARACTERS_SHOWN]
+    if rest.startswith(("//", "/*", "#")):
+        return "it has a comment"
+    if rest.startswith("```"):
+        return "it has Markdown's ``` around the data"
+    if rest.startswith(("]", "}")) and error.doc[: error.pos].rstrip().endswith(","):
+        return f"it has a comma before {rest[0]}"
+    if rest.startswith("'"):
+        return "it has single quotes, as Python prints them"
+    shown, _, _ = rest.partition("\n")
+    return f"{error.msg.removesuffix(' at')} at {shown!r}" if shown else error.msg
 
 
 def _not_json(location: Location, reason: str) -> UserError:

@@ -26,7 +26,7 @@ def sentences(rows: Iterable[Row], data: Data) -> Iterator[Row]:
         if file is None:
             yield from own_rows
         else:
-            yield from SentenceReader(file, data).sentences(blocks(own_rows))
+            yield from SentenceReader(Path(file), data).sentences(blocks(own_rows))
 
 
 def sentences_to_tag(rows: Iterable[Row], data: Data, known_tags: Collection[str]) -> Iterator[Row]:
@@ -36,11 +36,11 @@ def sentences_to_tag(rows: Iterable[Row], data: Data, known_tags: Collection[str
     """
     tags = frozenset(known_tags)
     for file, own_rows in groupby(rows, _text_file_of):
-        if file is None or not is_conll(file, tags):
+        if file is None or not is_conll(Path(file), tags):
             yield from own_rows
         else:
-            yield from SentenceReader(file, data, tags).sentences(blocks(own_rows))
+            yield from SentenceReader(Path(file), data, tags).sentences(blocks(own_rows))
 
 
-def _text_file_of(row: Row) -> Path | None:
-    return Path(row.location.path) if row.is_line else None
+def _text_file_of(row: Row) -> str | None:
+    return row.location.path if row.is_line else None

@@ -12,8 +12,6 @@ from loomtrain.errors import UserError
 NUMBER = re.compile(r"\d{1,18}")
 NO_WORD = re.compile(r"\d++[-.]\d+")  # CoNLL-U's number for a contraction, or for an elided word
 
-_TABS = re.compile("\t+")
-_SPACES = re.compile(" +")
 _LONGEST_SENTENCE = 1 << 17  # lines
 
 
@@ -35,7 +33,7 @@ def blocks(rows: Iterable[Row]) -> Iterator[Block]:
     for row in rows:
         text = row.values["text"]
         is_between = is_separator(text)
-        if any(block) and (is_between or row.location.starts_file):
+        if (is_between or row.location.starts_file) and any(block):
             yield block
             block = Block([], [])
         if is_between:
@@ -58,8 +56,8 @@ def is_separator(text: str) -> bool:
 
 def fields_of(text: str) -> list[str]:
     text = text.strip(" \t\n")
-    separator = _TABS if "\t" in text else _SPACES
-    return [field.strip(" ") for field in separator.split(text)]
+    separator = "\t" if "\t" in text else " "
+    return [field.strip(" ") for field in text.split(separator) if field]
 
 
 def counts_up(words: list[Line]) -> bool:
@@ -67,11 +65,10 @@ def counts_up(words: list[Line]) -> bool:
     numbers = []
     for line in words:
         first = line.fields[0]
-        if NO_WORD.fullmatch(first):
-            continue
-        if len(line.fields) == 1 or not NUMBER.fullmatch(first):
+        if len(line.fields) > 1 and NUMBER.fullmatch(first):
+            numbers.append(int(first))
+        elif not NO_WORD.fullmatch(first):
             return False
-        numbers.append(int(first))
     return bool(numbers) and all(one < other for one, other in pairwise(numbers))
 
 
