@@ -21,7 +21,8 @@ _LARGE_FILE = 8 * 2**20  # bytes
 _CLOCK_TICK = 2  # seconds; the coarsest that a file system's timestamps may be
 _CONTENTS = ".contents"  # the suffix of the file that lists what a cache entry holds
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
-_RUST_ERROR = re.compile(r"os error (\d+)")  # as safetensors and tokenizers report one
+# The errors of safetensors, tokenizers and `copytree` have the system's number only in their text.
+_REPORTED_NUMBER = re.compile(r"(?:os error|Errno) (\d+)")
 
 
 class DiskFullError(RunError, OSError):
@@ -53,7 +54,7 @@ def writing(path: Path) -> Iterator[None]:
     """Name `path` if the disk is full. The error of a write to an open file names none."""
     try:
         yield
-    except DiskFullError:
+    except (RunError, UserError):  # which has its message already
         raise
     except Exception as error:
         number = _error_number(error)
@@ -63,9 +64,9 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def _error_number(error: Exception) -> int | None:
-    if isinstance(error, OSError):
+    if isinstance(error, OSError) and error.errno:
         return error.errno
-    reported = _RUST_ERROR.search(str(error))
+    reported = _REPORTED_NUMBER.search(str(error))
     return int(reported[1]) if reported else None
 
 

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -117,6 +118,14 @@ class TestOnAFullDisk:
         Path("tokenizer.json").symlink_to("/dev/full")
         with pytest.raises(RunError, match=self.MESSAGE), files.writing(Path("out")):
             tokenizers.Tokenizer(tokenizers.models.BPE()).save("tokenizer.json")
+
+    def test_a_copy_of_a_folder_names_the_path_too(self):
+        for name in ("base", "copy"):
+            Path(name).mkdir()
+        Path("base/vocab.txt").write_text("words")
+        Path("copy/vocab.txt").symlink_to("/dev/full")
+        with pytest.raises(RunError, match=self.MESSAGE), files.writing(Path("out")):
+            shutil.copytree("base", "copy", dirs_exist_ok=True)
 
     def test_the_error_keeps_its_message_on_the_way_to_another_process(self):
         with pytest.raises(OSError, match=self.MESSAGE) as raised, files.writing(Path("out")):

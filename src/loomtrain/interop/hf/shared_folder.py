@@ -7,7 +7,7 @@ from pathlib import Path
 
 from loomtrain.collectives.group import Group
 from loomtrain.utils.fencing import Fence
-from loomtrain.utils.files import atomic_folder
+from loomtrain.utils.files import atomic_folder, writing
 
 Write = Callable[[Path], object]  # puts some files into a folder
 
@@ -36,7 +36,8 @@ def write_together(
         def write_share() -> None:
             for write in share:
                 fence.exit_if_replaced()
-                write(marker.parent)
+                with writing(out):
+                    write(marker.parent)
 
         group.all_succeed(write_share)
         group.all_succeed(draft.close)

@@ -82,7 +82,7 @@ class _ContentSplitter:
             self.keyed[source] = Keyed.of_rows(self.row_keys.of(source))
 
         self.texts = {
-            source: self._read_blocks(source) for source in sources if source not in self.tables
+            source: self._read_blocks(source) for source in sources if source not in self.keyed
         }
         self.passages = kept_rule.passages if kept_rule else None
         self.units: dict[Source, Units] = {}
@@ -194,7 +194,7 @@ class _ContentSplitter:
 
     def _count_examples(self, source: Source, chosen: np.ndarray) -> int:
         """Count the chosen rows of a table, or the whole blocks in the chosen units of a text."""
-        if source in self.tables:
+        if source not in self.texts:
             return int(chosen.sum())
         tokens = int(self.units[source].lengths[chosen].sum())
         return tokens // self.texts[source].inner_length
