@@ -106,6 +106,7 @@ def test_nodes_that_start_at_different_commits_train_the_first_nodes(hub, zoo, f
     assert losses("two") == pytest.approx(losses("one"), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_an_adapter_is_exported_over_its_own_commit(hub, zoo, first):
     train(hub, zoo, "run", 2, LORA)
     move_on(hub, zoo)

@@ -19,6 +19,9 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+# A repository has one of these at least. The client would warn if no pattern matched.
+_SMALL_FILES = ["config.json", "tokenizer_config.json", "README.md"]
+
 
 def snapshot_of(repository: Repository, commits: Commits) -> Snapshot:
     """Return the repository at the commit that `commits` has for it, or else at today's."""
@@ -101,9 +104,9 @@ def _listing(snapshot: Snapshot) -> list[str]:
         return sorted(file.path for file in hub.get_cached_repo_tree(repository, **_at(snapshot)))
 
     description: Any = patiently(partial(hub.HfApi().repo_info, repository, **_at(snapshot)))
-    # A download of no files puts the listing into the client's cache, unless that is read-only.
+    # Downloading by pattern puts the listing into the client's cache, unless that is read-only.
     with suppress(OSError), _time_limit(), hub.utils.disable_progress_bars():
-        hub.snapshot_download(repository, allow_patterns=[], **_at(snapshot))
+        hub.snapshot_download(repository, allow_patterns=_SMALL_FILES, **_at(snapshot))
     return sorted(file.rfilename for file in description.siblings or ())
 
 

@@ -75,7 +75,7 @@ def test_stop_tokens_that_are_added_later_reach_a_new_run(hub, zoo, first):
 
 
 def test_a_cached_config_is_not_mixed_with_newer_weights(hub, zoo, first):
-    config_of(zoo)
+    make_run_spec(config_of(zoo), with_weights=False)
     newer = retrained(zoo)
     hub.push(NAME, newer)
     assert_is_the_model_in(newer, zoo)
