@@ -2,11 +2,13 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import chdir
 from pathlib import Path
 from pydoc_data.topics import topics
+from tempfile import mkdtemp
 
 import pytest
 import tokenizers
@@ -19,7 +21,7 @@ from helpers.oracle import assert_rounding
 from helpers.zoo import BY_FAMILY, load
 
 from loomtrain.data.tokenizer import load_tokenizer, train_tokenizer
-from loomtrain.interop.hf.export import export
+from loomtrain.interop.hf.export import export, export_adapter
 from loomtrain.interop.hf.tokenizer_files import for_serving
 from loomtrain.interop.hf.write import write_files
 from loomtrain.specs.families.architecture import Architecture
@@ -36,6 +38,10 @@ MODELS = [
     "llama_linear",
     *(name for name in BY_FAMILY if name.endswith(("lm", "masked"))),
 ]
+# Version 4 cannot describe an OLMo 3 with another theta than the published one. Start-up says so.
+OVERRIDES = {"olmo3+lm": ["model.rope_theta=500000"]}
+# Version 5 has another name for each of these modules, which an adapter trains whole.
+RENAMED_MODULES = {"gpt_neox+lm": "lm_head", "mixtral+lm": "mlp.gate"}
 TEXT = "\n".join(topics.values())[:70_000]
 
 
@@ -44,10 +50,9 @@ def published(name):
 
 
 def saved(tokenizer):
-    tokenizer.save_pretrained("saved")
-    loaded = load_tokenizer(Path("saved"))
-    Path("saved").rename(loaded.folder.name)
-    return loaded
+    folder = Path(mkdtemp(dir="."))
+    tokenizer.save_pretrained(folder)
+    return load_tokenizer(folder)
 
 
 def trained_here():
@@ -110,6 +115,15 @@ def export_model(zoo, name, folder, *overrides):
     return own_logits(run, read_exports.TOKENS[0])
 
 
+def export_trained_adapter(zoo, name, folder):
+    """Return the run's own logits. The folder gets a copy of the base."""
+    whole = f"model_alignment_strategy.peft.modules_to_save=[{RENAMED_MODULES[name]}]"
+    run = run_of(zoo.config(name), whole, "model.optim.lr=1e-2")
+    export_adapter(checkpoint_of(run, steps=2, folder=f"adapted-{name}"), folder)
+    shutil.copytree(zoo.folder(name), folder / "base")
+    return own_logits(run, read_exports.TOKENS[0])
+
+
 def export_tokenizer(name, folder):
     """Return the results of the tokenizer that a run would train with."""
     model_type, make = TOKENIZERS[name]
@@ -130,12 +144,18 @@ def root(tmp_path_factory):
 def ours(zoo, root):
     """Make all exports, and return what loomtrain itself gives for each."""
     with chdir(root):
-        models = {name: export_model(zoo, name, root / "models" / name) for name in MODELS}
+        models = {}
+        for name in MODELS:
+            models[name] = export_model(zoo, name, root / "models" / name, *OVERRIDES.get(name, ()))
         base = edited(zoo, "llama")
         load("llama", base).bfloat16().save_pretrained(base)
         half = export_model(zoo, "llama", root / "models/bf16", f"model.pretrained={base}")
         by_name = {name: export_tokenizer(name, root / "tokenizers" / name) for name in TOKENIZERS}
-    return {"models": models | {"bf16": half}, "tokenizers": by_name}
+        adapters = {
+            name: export_trained_adapter(zoo, name, root / "adapters" / name)
+            for name in RENAMED_MODULES
+        }
+    return {"models": models | {"bf16": half}, "adapters": adapters, "tokenizers": by_name}
 
 
 @pytest.fixture(scope="module")
@@ -158,6 +178,13 @@ def test_a_model_gives_the_run_s_logits(ours, in_version_4, name):
     assert results["unmatched"] == []
     assert results["dtype"] == ("torch.bfloat16" if name == "bf16" else "torch.float32")
     assert_rounding(results["logits"], ours["models"][name])
+
+
+@pytest.mark.parametrize("name", RENAMED_MODULES)
+def test_an_adapter_gives_the_run_s_logits(ours, in_version_4, name):
+    results = in_version_4["adapters"][name]
+    assert "error" not in results, results["error"]
+    assert_rounding(results["logits"], ours["adapters"][name])
 
 
 @pytest.mark.parametrize("name", TOKENIZERS)

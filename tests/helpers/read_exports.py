@@ -1,6 +1,6 @@
 """What the `transformers` that runs this makes of some exports. It imports nothing of loomtrain.
 
-python read_exports.py FOLDER writes FOLDER/results.json, for FOLDER/models and FOLDER/tokenizers.
+python read_exports.py FOLDER writes FOLDER/results.json, for each export in FOLDER's subfolders.
 """
 
 import json
@@ -8,6 +8,7 @@ import sys
 import traceback
 from pathlib import Path
 
+import peft
 import torch
 import transformers
 
@@ -30,6 +31,14 @@ def model_results(folder):
         logits = model.float().eval()(torch.tensor(TOKENS)).logits[0]
     unmatched = [*report["missing_keys"], *report["unexpected_keys"]]
     return {"dtype": dtype, "logits": logits.tolist(), "unmatched": unmatched}
+
+
+def adapter_results(folder):
+    config = transformers.AutoConfig.from_pretrained(folder / "model_config.json")
+    base = transformers.AutoModelForCausalLM.from_pretrained(folder / "base", config=config)
+    model = peft.PeftModel.from_pretrained(base, folder)
+    with torch.no_grad():
+        return {"logits": model(torch.tensor(TOKENS)).logits[0].tolist()}
 
 
 def tokenizer_results(tokenizer):
@@ -59,7 +68,12 @@ def exported_tokenizer_results(folder):
 
 def main(root):
     results = {"version": transformers.__version__}
-    for kind, read in {"models": model_results, "tokenizers": exported_tokenizer_results}.items():
+    readers = {
+        "models": model_results,
+        "adapters": adapter_results,
+        "tokenizers": exported_tokenizer_results,
+    }
+    for kind, read in readers.items():
         results[kind] = {}
         for folder in (root / kind).iterdir():
             try:

@@ -92,6 +92,17 @@ def test_tensors_under_their_names_in_memory_come_back_under_the_usual_ones(zoo,
     assert_identical(stored(folder), stored(zoo.folder(name)))
 
 
+def test_longrope_has_only_the_keys_that_transformers_4_accepts(zoo):
+    config = json.loads((exported(zoo.config("phi3+lm")) / "config.json").read_text())
+    assert config["rope_scaling"].keys() == {"type", "short_factor", "long_factor"}
+
+
+def test_a_model_that_transformers_4_would_compute_differently_is_told_so(zoo):
+    config = zoo.config("olmo3+lm")
+    assert "with version 5" in text_of_notices(inputs_of(config))
+    assert "with version 5" not in text_of_notices(inputs_of(config, "model.rope_theta=500000"))
+
+
 def test_a_copy_knows_the_run_s_columns(zoo):
     rows = [{"claim": "w1", "source": "w2", "verdict": number} for number in (0, 1)]
     write_rows(Path("rows.jsonl"), rows)

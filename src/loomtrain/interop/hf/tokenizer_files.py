@@ -61,7 +61,7 @@ def _respell_special_tokens(settings: Settings) -> None:
     if isinstance(settings.get("extra_special_tokens"), list):
         settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
     named_tokens = settings.pop("model_specific_special_tokens", None)
-    if named_tokens and "additional_special_tokens" not in settings:
+    if named_tokens:
         settings["extra_special_tokens"] = named_tokens
 
 

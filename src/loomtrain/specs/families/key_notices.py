@@ -70,6 +70,14 @@ def notices(given: Keys, hf: Keys, family: Family) -> list[Notice]:
             "Warning: `transformers` may refuse this model, as its hidden size is no multiple "
             "of its heads."
         )
+
+    # Version 5 gives such a family's windowed layers this theta, and version 4 the model's.
+    fixed_theta = family.features(obeyed).get("local_rope_theta")
+    if fixed_theta and fixed_theta != obeyed["rope_theta"]:
+        texts.append(
+            f"Warning: `transformers` 4 will compute another model, as rope_theta is not "
+            f"{fixed_theta:.0f}. Load the export with version 5."
+        )
     return [Notice("model-key", text) for text in texts]
 
 

@@ -171,6 +171,8 @@ def exported(hf: Keys, family: Family) -> Keys:
     dropped = {*UNEXPORTED_KEYS, *PROVENANCE_KEYS, *RUNTIME_KEYS, OWN_PROBLEM_TYPE} - kept
     config = {key: value for key, value in hf.items() if key not in dropped}
 
+    if config.get("rope_scaling"):
+        config["rope_scaling"] = rope_keys.exported_scaling(hf, family)
     # It asks for the balance loss, which `transformers` would compute while it generates too.
     if config.get("output_router_logits"):
         config["output_router_logits"] = False

@@ -136,6 +136,18 @@ def scaling(hf: Keys) -> Keys | None:
     return rope | {_ORIGINAL_LENGTH: original_length, "factor": factor}
 
 
+def exported_scaling(hf: Keys, family: Family) -> Keys:
+    """Return `rope_scaling` as both `transformers` 4 and 5 read it."""
+    rope = dict(hf["rope_scaling"])
+    if not family.only_longrope:
+        return rope
+    # For such a family, version 4 refuses any key but `type` and the two lists.
+    rope["type"] = rope.pop("rope_type")
+    if hf.get(_ORIGINAL_LENGTH):  # which overrules the section's
+        rope.pop(_ORIGINAL_LENGTH, None)
+    return rope
+
+
 def obeyed_keys(hf: Keys) -> set[str]:
     """Return the keys of the RoPE section that have an effect with this config's scaling."""
     kind = (hf.get("rope_scaling") or {}).get("rope_type", "default")
