@@ -332,8 +332,9 @@ def test_rows_that_were_moved_from_training_to_validation_are_not_scored_as_unse
 
     write_rows(train, rows[:20])
     write_rows(validation, rows[20:])
-    assert "was trained on" in command("evaluate", "run", status=2)
-    assert "data.val_dir=UNSEEN_ROWS" in command(*words, status=2)
+    output = command("evaluate", "run")
+    assert f"loss {summary('run')['val_loss']:.4f}" in output
+    assert "(10 examples)" in output
 
 
 def test_evaluate_scores_a_named_file_without_the_runs_training_data(zoo):

@@ -121,3 +121,39 @@ class History(Callback):
 
     def load_state_dict(self, state):
         self.seen = state["seen"]
+
+
+def flip_a_bit(path):
+    """In a rank's file, this damages a weight."""
+    content = bytearray(path.read_bytes())
+    content[0] ^= 1
+    path.write_bytes(content)
+
+
+class DamagesOldest(Callback):
+    """Flips a bit in the run's oldest checkpoint, when training ends."""
+
+    def on_train_end(self, trainer, module):
+        flip_a_bit(min(Path("run/checkpoints").glob("step-*")) / "rank-0.bin")
+
+
+class HalvesAtTheEnd(Callback):
+    """Halves the weights in a hook that ends the run, or raises there if a file `fail` exists."""
+
+    def __init__(self, hook):
+        self.hook = hook
+
+    def on_train_epoch_end(self, trainer, module):
+        self.strike("on_train_epoch_end", module)
+
+    def on_train_end(self, trainer, module):
+        self.strike("on_train_end", module)
+
+    def strike(self, hook, module):
+        if hook != self.hook:
+            return
+        if Path("fail").exists():
+            raise ValueError("the planted fault")
+        with torch.no_grad():
+            for parameter in module.model.parameters():
+                parameter.mul_(0.5)

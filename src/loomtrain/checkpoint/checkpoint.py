@@ -100,6 +100,16 @@ class Checkpoint:
                 files[str(path)] = self.folder.read(name)
         return files
 
+    def check_weights(self, group: Group) -> None:
+        """Read every stored weight, to raise now what a later read would. All ranks call this."""
+        names = [name for name in self.tensors.index if name.startswith(WEIGHTS)]
+
+        def read_share() -> None:
+            for name in names[group.rank :: group.size]:
+                self.tensors.full_tensor(name)
+
+        group.all_succeed(read_share)
+
     def has_weight(self, name: str) -> bool:
         return self._shape_of(name) is not None
 

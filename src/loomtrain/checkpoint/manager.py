@@ -160,7 +160,7 @@ class CheckpointManager:
                 draft.move(final)
         try:
             meta = read_meta(final)
-            self._prune(meta.run_id)
+            self._prune(meta)
             self._prune_unfinished(meta, snapshot)
         except OSError as error:
             logger.info(f"Warning: an old checkpoint could not be deleted: {error}")
@@ -175,16 +175,18 @@ class CheckpointManager:
             Path(replaced.url, name).rename(Path(final.url, name))
         replaced.remove()
 
-    def _prune(self, run_id: str | None) -> None:
+    def _prune(self, newest: CheckpointMeta) -> None:
         if self.keep.save_top_k < 0:  # all are kept
             return
         candidates = []
         for step in steps_in(self.root):
             meta = self._meta_of(step)
-            if meta is None or meta.step != step or meta.run_id != run_id:
+            if meta is None or meta.step != step or meta.run_id != newest.run_id:
                 continue  # someone else has put it here
             was_skipped = meta.train_state.skipped_in_a_row > 0
-            candidates.append(Candidate(step, was_skipped, self._validation(meta)))
+            # A score on other validation data must not displace one on today's.
+            is_comparable = meta.validation_digest in (None, newest.validation_digest)
+            candidates.append(Candidate(step, was_skipped, self._validation(meta), is_comparable))
         kept = steps_to_keep(candidates, self.keep, self.metrics, self.protected)
         for candidate in candidates:
             if candidate.step not in kept:

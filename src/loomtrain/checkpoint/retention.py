@@ -14,6 +14,7 @@ class Candidate:
     step: int
     was_skipped: bool  # its update was not finite
     validation: dict[str, Any]  # of this step; empty if it had none
+    is_comparable: bool = True  # that validation was on the data that the run has now
 
     @property
     def is_sound(self) -> bool:
@@ -40,10 +41,12 @@ def steps_to_keep(
         mode = keep.mode or "max"
     else:
         scores = {
-            candidate.step: candidate.validation.get(keep.monitor, math.nan) for candidate in sound
+            candidate.step: candidate.validation.get(keep.monitor, math.nan)
+            for candidate in sound
+            if candidate.is_comparable
         }
         mode = keep.mode or metrics[keep.monitor].mode
-    scored = [step for step in newest if math.isfinite(scores[step])]
+    scored = [step for step in newest if math.isfinite(scores.get(step, math.nan))]
     best = sorted(scored, key=scores.__getitem__, reverse=mode == "max")
 
     return {

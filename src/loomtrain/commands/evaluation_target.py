@@ -8,6 +8,7 @@ user has named that file.
 """
 
 import os
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,15 +24,16 @@ from loomtrain.config.overrides import Described, parse_request
 from loomtrain.config.parse import with_values
 from loomtrain.config.request import ConfigRequest, Override
 from loomtrain.config.run_settings import SOURCE
+from loomtrain.config.settings import SETTINGS
 from loomtrain.config.values import to_plain
 from loomtrain.errors import UserError, refuse
 from loomtrain.resolve.effects import accounting_for
 from loomtrain.resolve.load import load_request
 from loomtrain.resolve.locate import Kind, locate
-from loomtrain.resolve.sources import train_sources_of
+from loomtrain.resolve.sources import tokenizer_source_of, train_sources_of
 from loomtrain.run.directory import RunDirectory
 from loomtrain.run.lookup import continuing, going_on_from
-from loomtrain.run.stored import checkpoints_of, find_checkpoint, settings_in
+from loomtrain.run.stored import checkpoints_of, find_checkpoint, run_around, settings_in
 from loomtrain.run.untrusted import config_to_score
 from loomtrain.utils.globs import expand
 
@@ -49,6 +51,26 @@ class Evaluation:
 
 def evaluation_of(target: Config | Described, overrides: Sequence[str]) -> Evaluation:
     """Load and check the config with which `target` is scored."""
+    evaluation = _of_any(target, overrides)
+    config = evaluation.config
+    scored = evaluation.checkpoint or str(RunDirectory(config).path)
+    config = _with_trained_tokenizer(replace(config, scored=scored), run_around(scored))
+    return replace(evaluation, config=config)
+
+
+def _with_trained_tokenizer(config: Config, run_dir: Path | None) -> Config:
+    """Take the tokenizer from a run's model, if it was trained on data that is not there."""
+    tokenizer = config.data.tokenizer
+    is_named = tokenizer_source_of(config) or tokenizer.vocab_file
+    if is_named or config.data.train_dir or not tokenizer.vocab_size:
+        return config
+    if run_dir is None or not (run_dir / "model").is_dir():
+        return config
+    config = with_values(config, {"data.tokenizer.type": str(run_dir / "model")})
+    return accounting_for(config, ["data.tokenizer.vocab_size"])
+
+
+def _of_any(target: Config | Described, overrides: Sequence[str]) -> Evaluation:
     if isinstance(target, Config):
         return _of_loaded_config(target, overrides)
     request = parse_request(target, overrides)
@@ -59,12 +81,23 @@ def evaluation_of(target: Config | Described, overrides: Sequence[str]) -> Evalu
     is_config = exists(name)
     if not is_config and locate(name) in _FOLDERS:
         return _of_folder(name, request)
+    if not is_config and locate(name) is Kind.MODEL:
+        raise UserError(f"{name} is an exported model. {_way_to_score_model(name)}")
     if not is_config and Path(name, "config.yaml").is_file():
         raise UserError(
             f"{name} is neither a run nor a checkpoint. "
             f"Name one, or the file {Path(name, 'config.yaml')}."
         )
     return _of_file(find(name), request)
+
+
+def _way_to_score_model(folder: str) -> str:
+    run_dir = run_around(folder)
+    if run_dir and Path(folder).name == "model":
+        return f"To score it, name its run: loomtrain evaluate {shlex.quote(str(run_dir))}"
+    return (
+        f"To score it, name a config for its task, and add model.pretrained={shlex.quote(folder)}"
+    )
 
 
 def _of_loaded_config(config: Config, overrides: Sequence[str]) -> Evaluation:
@@ -107,7 +140,8 @@ def _of_folder(name: str, request: ConfigRequest) -> Evaluation:
         evaluation = _of_checkpoint(saved, replace(request, described=values))
 
     # Stored settings spell out every key, and the user has been told which have no effect.
-    return replace(evaluation, config=replace(evaluation.config, notices=()))
+    config = accounting_for(evaluation.config, SETTINGS.keys() - request.keys)
+    return replace(evaluation, config=replace(config, notices=()))
 
 
 def _of_run(run_dir: Path, request: ConfigRequest) -> Evaluation:
@@ -165,17 +199,21 @@ def _find_saved(source: str) -> Saved:
 
 
 def _scoring_all_named_data(config: Config, request: ConfigRequest) -> Config:
-    """Lift the limits that the run had for its own validation, if an override names other data."""
+    """Lift the limits that the run had for its own validation, if an override names other data.
+
+    Scoring `data.val_dir` needs no training data, so it may have moved.
+    """
     keys = request.keys
+    if config.data.val_dir and "data.train_dir" not in keys and _lacks_training_data(config):
+        config = with_values(config, {"data.train_dir": None})  # as with someone else's run
     names_data = any(key == "data" or key.startswith(_VAL_DIR) for key in keys)
     if not names_data:
         return config
 
-    lifted: dict[str, Any] = {"trainer.limit_val_batches": 1.0, "data.score_trained_rows": True}
-    if _lacks_training_data(config):  # as with someone else's run
-        lifted["data.train_dir"] = None
+    lifted: dict[str, Any] = {"trainer.limit_val_batches": 1.0, "data.score_trained_rows": False}
     values = {key: value for key, value in lifted.items() if key not in keys}
-    config = accounting_for(with_values(config, values), values)
+    # The named data takes the place of the held-out rows, as the user has meant it to.
+    config = accounting_for(with_values(config, values), {*values, "data.val_fraction"} - keys)
     return replace(config, limits_validation_rows="data.dev_choose_samples" in keys)
 
 

@@ -6,6 +6,7 @@ from loomtrain.errors import UserError
 from loomtrain.launch.control import RankControl
 from loomtrain.lightning.callbacks.progress import NO_TARGETS
 from loomtrain.lightning.loop import validate_once
+from loomtrain.run.announce import without_those_of_initial_weights
 from loomtrain.run.evaluation import load_for_evaluation
 from loomtrain.run.records import Record
 from loomtrain.run.score_tables import score_tables
@@ -15,7 +16,8 @@ from loomtrain.utils import console
 
 def score_on_rank(run: RankRun, control: RankControl, checkpoint: str | None) -> Record:
     """Return the validation's metrics, or an empty dict if it was interrupted."""
-    for notice in (*run.config.notices, *run.spec.notices):
+    of_any_weights = without_those_of_initial_weights(run.spec.notices)
+    for notice in (*run.config.notices, *of_any_weights):
         console.say(str(notice))
     train_state = TrainState(step=load_for_evaluation(run, checkpoint))
     outcome = validate_once(run, control, train_state)

@@ -32,6 +32,7 @@ from loomtrain.run.divergence import DIVERGENCE_ADVICE, sign_of_divergence
 from loomtrain.run.exporter import Exporter
 from loomtrain.run.finished import standing_result
 from loomtrain.run.fit import check_fit, with_enough_validations
+from loomtrain.run.history import keep_history
 from loomtrain.run.lookup import unfinished_run_nearby
 from loomtrain.run.report import write_run_report
 from loomtrain.run.saver import Saver
@@ -67,6 +68,7 @@ class Progress:
     train_state: TrainState
     best: BestStep
     saver: Saver
+    has_history: bool  # the steps before this start were trained in the same directory
     is_resumed: bool  # it goes on from the run's own checkpoint, with the same settings
 
 
@@ -95,10 +97,7 @@ class TrainingJob:
             self.claim()
             summary = standing_result(self.run, self.identity, self.directory, self.checkpoints)
             if summary is not None:
-                console.say(describe_nothing_to_do(self.directory, summary))
-                if self.settings.export_model:
-                    return self.exporter.export_again(summary)
-                return summary
+                return self.complete_results(summary)
 
             callbacks = users_callbacks.make_callbacks(self.run, self.from_script)
             progress = self.restore(callbacks)
@@ -110,6 +109,14 @@ class TrainingJob:
     def claim(self) -> None:
         """Keep other jobs, and the earlier attempts of this one, out of the run directory."""
         self.held.enter_context(sole_writer(self.directory, self.group))
+
+    def complete_results(self, summary: Summary) -> Summary:
+        """Write whatever a finished run lacks of its results, or is now asked for."""
+        console.say(describe_nothing_to_do(self.directory, summary))
+        updated = self.exporter.export_again(summary) if self.settings.export_model else summary
+        if self.run.mesh.rank == 0 and (updated != summary or not self.directory.report.exists()):
+            self._write_report(updated)
+        return updated
 
     def restore(self, callbacks: list[Callback]) -> Progress:
         """Decide where the run starts, and load the weights and all other state from there."""
@@ -125,7 +132,7 @@ class TrainingJob:
             self.run.config, self.run.spec.data.validation_digests, len(self.run.validation_batches)
         )
         if has_history and self.run.validation_batches:
-            self._restore_best(best, train_state)
+            self._restore_best(best, train_state, isinstance(start, Resume))
         saver = Saver(
             self.run,
             self.directory,
@@ -136,7 +143,7 @@ class TrainingJob:
             callback_states=partial(users_callbacks.collect_states, callbacks, train_state),
             start_is_saved=has_history,
         )
-        return Progress(train_state, best, saver, is_resumed=isinstance(start, Resume))
+        return Progress(train_state, best, saver, has_history, is_resumed=isinstance(start, Resume))
 
     def _load_start(self, latest: Checkpoint | None) -> tuple[Start, Lineage]:
         """Load the weights. If `latest` is corrupt, this is called again with the one before."""
@@ -172,16 +179,24 @@ class TrainingJob:
         width = self.run.spec.architecture.hidden_size
         return check_fit(self.run.config, start.sampler, width, begun)
 
-    def _restore_best(self, best: BestStep, train_state: TrainState) -> None:
+    def _restore_best(self, best: BestStep, train_state: TrainState, is_resumed: bool) -> None:
         stored = from_tagged(train_state.callbacks.get(STATE_KEY))
         notice = best.restore(stored, has_validated=bool(train_state.validation))
         if notice:
             console.say(notice.text)
-        will_be_exported = self.settings.export_model == "best" and best.step is not None
-        if will_be_exported and best.step not in self.checkpoints.steps():
+        self._forget_best_if_lost(best, train_state.step)
+        if is_resumed and stored and stored["validation"] and best.step is None:
+            train_state.validation = {}  # this step is scored again, and may be the best
+
+    def _forget_best_if_lost(self, best: BestStep, current_step: int) -> None:
+        """Forget a best step that is to be exported, if no sound checkpoint holds it."""
+        if self.settings.export_model != "best" or best.step is None or best.step == current_step:
+            return
+        problem = self.exporter.problem_with(best.step)
+        if problem:
             console.say(
-                f"Warning: no checkpoint holds the best step so far, {best.step}, "
-                "so the best is chosen anew."
+                f"Warning: the best step so far, {best.step}, cannot be exported, since {problem}. "
+                "The best is chosen anew."
             )
             best.forget()
 
@@ -201,6 +216,7 @@ class TrainingJob:
         state = progress.train_state
         layout = str(self.run.mesh.layout)
         self.directory.begin(state.step, state.validated, layout, self.run.spec.data.choices)
+        keep_history(self.directory, self.run.spec.data.trained_keys, progress.has_history)
         progress.saver.protect_checkpoints()
         console.keep_transcript(self.directory.transcript)
         self.held.enter_context(logging_to(loggers, self.directory, progress.is_resumed))
@@ -227,6 +243,8 @@ class TrainingJob:
             loop.validate()  # the initial model, or a validation that was interrupted
         if state.step < run.total_steps and not progress.best.out_of_patience:
             loop.fit()
+        else:
+            loop.end_fit()
         if loop.edited_at_end:  # the last scores and checkpoint are those of other weights
             state.validation = {}
             saver.forget_last_save()
@@ -244,6 +262,7 @@ class TrainingJob:
         """Write `model/`, if the run has finished and asks for it. Return that model's step."""
         if outcome.interrupted:
             return None
+        self._fall_back_if_best_is_lost(progress, outcome)
         step = self._result_step(progress)
         is_last_step = step == progress.train_state.step
         if is_last_step:  # an earlier best is sound, whatever came after it
@@ -255,6 +274,14 @@ class TrainingJob:
             progress.saver.save_weights()
         self.exporter.export_step(step)
         return step
+
+    def _fall_back_if_best_is_lost(self, progress: Progress, outcome: LoopOutcome) -> None:
+        best = progress.best
+        if best.step is None or not self.settings.create_checkpoint_callback:
+            return
+        self._forget_best_if_lost(best, progress.train_state.step)
+        if best.step is None:
+            best.consider(progress.train_state.validation, outcome.details)
 
     def _result_step(self, progress: Progress) -> int:
         """Return the step whose weights and scores are the run's result."""
@@ -296,10 +323,14 @@ class TrainingJob:
             tables = score_tables(summary.class_scores, summary.confusion)
             for line in describe_ending(self.run, self.directory, summary, tables.as_text()):
                 console.say(line)
-            write_run_report(self.directory, summary, tables.sections(summary.step_of_model))
+            self._write_report(summary)
             return summary
 
         return self.group.on_first_rank(on_first_rank)
+
+    def _write_report(self, summary: Summary) -> None:
+        tables = score_tables(summary.class_scores, summary.confusion)
+        write_run_report(self.directory, summary, tables.sections(summary.step_of_model))
 
     def _details_of_result(self, progress: Progress, outcome: LoopOutcome) -> ValidationDetails:
         if outcome.interrupted:

@@ -4,7 +4,7 @@ It works on the cached tokens, so a corpus is not tokenized again when other par
 out.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import astuple, dataclass
 from functools import partial
 from pathlib import Path
@@ -69,10 +69,13 @@ def units_of(stream: TokenStream, passages: Passages) -> Units:
     return Units(np.concatenate(keys), np.concatenate(ends))
 
 
-def untrained_spans(validation: TokenStream, training: list[TokenStream]) -> np.ndarray:
-    """Return the spans of the validation text that the training text lacks, as (spans, 2)."""
+def untrained_spans(validation: TokenStream, trained_keys: Iterable[np.ndarray]) -> np.ndarray:
+    """Return the spans of the validation text that the training text lacks, as (spans, 2).
+
+    `trained_keys` are from `keys_for_comparing`.
+    """
     units = units_of(validation, _FOR_COMPARING)
-    is_shared = found_among(units.keys, _keys_by_part(training))
+    is_shared = found_among(units.keys, trained_keys)
 
     # Any two samples of one corpus share headings and the like. Where all documents are as short,
     # they are no headings.
@@ -91,7 +94,7 @@ def untrained_spans(validation: TokenStream, training: list[TokenStream]) -> np.
     return units.spans(~is_left_out)
 
 
-def _keys_by_part(streams: list[TokenStream]) -> Iterator[np.ndarray]:
+def keys_for_comparing(streams: list[TokenStream]) -> Iterator[np.ndarray]:
     for stream in streams:
         for part in stream.parts:
             yield _units_of_part(part, _FOR_COMPARING).keys

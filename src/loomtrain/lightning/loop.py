@@ -13,6 +13,7 @@ from loomtrain.engine.rank import RankRun
 from loomtrain.launch.control import RankControl
 from loomtrain.lightning.callbacks.best import BestStepCallback
 from loomtrain.lightning.callbacks.checkpoint import CheckpointCallback
+from loomtrain.lightning.callbacks.ending import EndingCallback, has_ending_to_do, note_ending_done
 from loomtrain.lightning.callbacks.profiler import ProfilerCallback
 from loomtrain.lightning.module import Module
 from loomtrain.lightning.private import set_validation
@@ -49,6 +50,8 @@ class TrainingLoop:
 
         # Saving comes last, so that a checkpoint has what the others made of the step.
         callbacks = list(users_callbacks)
+        if users_callbacks and run.config.exp_manager.create_checkpoint_callback:
+            callbacks.insert(0, EndingCallback(module, saver, users_callbacks))
         if run.validation_batches:
             callbacks.append(BestStepCallback(module, best, saver))
         steps = run.config.trainer.profile_steps
@@ -69,6 +72,13 @@ class TrainingLoop:
         """Train until the last step, or until a signal or a callback ends the run."""
         if not self._module.interrupted:
             self._trainer.fit(self._module)
+            note_ending_done(self._module.train_state)
+
+    def end_fit(self) -> None:
+        """Let the users' callbacks end a run whose last step was saved before they could."""
+        if has_ending_to_do(self._module.train_state):
+            self._trainer.limit_train_batches = 0
+            self.fit()
 
     def validate(self) -> None:
         """Validate the current step, unless that has been done, or a signal has come."""

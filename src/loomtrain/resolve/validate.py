@@ -5,6 +5,7 @@ all of them at once.
 """
 
 import re
+import shlex
 from collections.abc import Iterator
 
 from loomtrain.config.schema import Config
@@ -12,6 +13,7 @@ from loomtrain.config.values import shown
 from loomtrain.errors import UserError
 from loomtrain.resolve.durations import checkpoint_seconds_of, max_seconds_of
 from loomtrain.resolve.lengths import seq_length_of
+from loomtrain.resolve.locate import Kind, locate
 from loomtrain.resolve.model import architecture_of
 from loomtrain.resolve.sources import blend_of, has_validation, has_validation_data, splits_of
 from loomtrain.resolve.tasks import (
@@ -124,6 +126,7 @@ def _run_problems(config: Config) -> Iterator[str]:
     yield from _family_problems(config)
     yield from _delimiter_problems(config)
     yield from _directory_problems(config)
+    yield from _source_problems(config)
     yield from _monitor_problems(config)
 
 
@@ -183,6 +186,16 @@ def _directory_problems(config: Config) -> Iterator[str]:
     for key, directory in directories.items():
         if directory is not None and "://" in directory:
             yield f"{key}={directory} must be a folder. Only checkpoint_dir takes a URL."
+
+
+def _source_problems(config: Config) -> Iterator[str]:
+    source = config.exp_manager.resume_from_checkpoint
+    if source and locate(source) is Kind.MODEL:
+        yield (
+            f"exp_manager.resume_from_checkpoint names {source}, which is a Hugging Face model and "
+            "no checkpoint. To start from its weights, set exp_manager.resume_from_checkpoint=null "
+            f"model.pretrained={shlex.quote(source)}"
+        )
 
 
 def _monitor_problems(config: Config) -> Iterator[str]:

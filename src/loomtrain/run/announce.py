@@ -19,7 +19,7 @@ _SCHEDULE_SHAPES = {
     "NoamAnnealing": "Noam's decay",
     "WarmupStableDecay": "constant, with a final decay",
 }
-_OF_INITIAL_WEIGHTS = ("unmatched-weights", "head-replaced")
+OF_INITIAL_WEIGHTS = ("unmatched-weights", "head-replaced")
 
 
 def describe_training(run: RankRun) -> list[str]:
@@ -28,7 +28,7 @@ def describe_training(run: RankRun) -> list[str]:
 
 def without_those_of_initial_weights(notices: Iterable[Notice]) -> list[Notice]:
     """Leave out what would be false of the weights in a checkpoint, such as that a head is new."""
-    return [notice for notice in notices if notice.code not in _OF_INITIAL_WEIGHTS]
+    return [notice for notice in notices if notice.code not in OF_INITIAL_WEIGHTS]
 
 
 def _model(run: RankRun) -> str:

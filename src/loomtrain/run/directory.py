@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 from loomtrain.checkpoint.claim import Owner
 from loomtrain.config import Config
 from loomtrain.config.run_settings import START_KEYS, RunSettings, fingerprint, to_yaml
+from loomtrain.config.secrets import without_passwords
 from loomtrain.errors import UserError, short_list
 from loomtrain.resolve.locate import METRICS_FILE
 from loomtrain.run.records import Record, Restart, finite, read_records, survives_restart, work_lost
@@ -22,12 +23,13 @@ from loomtrain.run.stored import SETTINGS, SUMMARY, settings_in, summary_in
 from loomtrain.run.summary import Status, Summary
 from loomtrain.specs.data_choices import DataChoices
 from loomtrain.utils.fencing import Fence
-from loomtrain.utils.files import atomic_write, digest
+from loomtrain.utils.files import atomic_write, digest, writing
 from loomtrain.utils.storage import Folder
 
 logger = logging.getLogger(__name__)
 
 LOGGER_IDS = "loggers.json"
+TRAINED_KEYS = ".trained"
 _CONFIG = "config.yaml"
 _STARTS = "starts.jsonl"
 _WEIGHTS = ".weights"
@@ -42,6 +44,7 @@ _OUTPUTS = (
     "model",
     "adapter",
     _WEIGHTS,
+    TRAINED_KEYS,
 )
 
 _LOCK_TIMEOUT = 3  # seconds: the ranks of a killed job take a moment to go
@@ -69,6 +72,7 @@ class RunDirectory:
         self.model = self.path / "model"
         self.adapter = self.path / "adapter"
         self.profile = self.path / "profile"
+        self.report = self.path / "report.html"
         self.transcript = self.path / "log.txt"
         self.lock_file = self.path / ".lock"
         self._has_warned_of_metrics = False
@@ -100,8 +104,15 @@ class RunDirectory:
         free = _first_unused(f"{self.path}-", 2)
         hint = f"To start a new run, add exp_manager.explicit_log_dir={free}"
         if self.config.exp_manager.checkpoint_dir:
-            hint += " and another exp_manager.checkpoint_dir"
+            hint += f" exp_manager.checkpoint_dir={self._unused_checkpoint_dir(free)}"
         return hint
+
+    def _unused_checkpoint_dir(self, run_dir: Path) -> str:
+        """Name a folder beside this run's checkpoints, for the new run in `run_dir`."""
+        location = without_passwords(self.checkpoints).rstrip("/")
+        if "://" in location:
+            return f"{location}-{run_dir.name}"
+        return str(_first_unused(f"{location}-", 2))
 
     # Taking the directory
 
@@ -251,7 +262,7 @@ class RunDirectory:
 
     def _append(self, name: str, record: Record) -> None:
         self.fence.exit_if_replaced()
-        with (self.path / name).open("a") as file:
+        with writing(self.path / name), (self.path / name).open("a") as file:
             file.write(json.dumps(finite(record)) + "\n")
 
     def record(self, metrics: Record) -> None:
@@ -273,7 +284,7 @@ class RunDirectory:
             self.write_file(SUMMARY, text)
             return
         self.fence.exit_if_replaced()
-        with (self.path / SUMMARY).open("x") as file:
+        with writing(self.path / SUMMARY), (self.path / SUMMARY).open("x") as file:
             file.write(text)
 
     def keep_earlier_exports(self) -> None:
@@ -287,10 +298,19 @@ class RunDirectory:
                 kept = folder.rename(self._name_for_earlier(folder))
                 logger.info(f"The earlier {folder.name} is now {kept}")
 
-    def _name_for_earlier(self, folder: Path) -> Path:
+    def _summary_of_exports(self) -> Summary | None:
+        """Return the summary of the last job that finished, which says what `model/` holds."""
+        if self.status() == "finished":
+            return self.summary()
         finished_steps = self.finished_steps()
-        if finished_steps:
-            by_step = Path(f"{folder}-step-{finished_steps[-1]}")
+        if not finished_steps:
+            return None
+        return summary_in(self.path, f"summary-step-{finished_steps[-1]}.json")
+
+    def _name_for_earlier(self, folder: Path) -> Path:
+        summary = self._summary_of_exports()
+        if summary:
+            by_step = Path(f"{folder}-step-{summary.step_of_model}")
             if not by_step.exists():
                 return by_step
         return _first_unused(f"{folder}-earlier-", 1)

@@ -1,21 +1,25 @@
 """Which weights `loomtrain evaluate` scores."""
 
 import logging
+import shlex
 from functools import partial
 from pathlib import Path
 
 from loomtrain.checkpoint.checkpoint import Checkpoint
+from loomtrain.checkpoint.manifest import CorruptCheckpoint
 from loomtrain.checkpoint.meta import CheckpointMeta, Saved
-from loomtrain.config.run_settings import SOURCE, START_KEYS, changed_keys
+from loomtrain.config.run_settings import SOURCE, START_KEYS, RunSettings, changed_keys
 from loomtrain.engine.rank import RankRun
 from loomtrain.errors import UserError, short_list
 from loomtrain.interop.hf.head_units import read_rescaled
 from loomtrain.resolve.locate import METRICS_FILE
+from loomtrain.run.announce import OF_INITIAL_WEIGHTS
 from loomtrain.run.compare import Identity, compare
 from loomtrain.run.directory import RunDirectory
+from loomtrain.run.history import history_of
 from loomtrain.run.objective_state import set_up_objective
 from loomtrain.run.restore import identity_of, open_named_checkpoint, reference_weights
-from loomtrain.run.saving import checkpoint_manager, data_digest
+from loomtrain.run.saving import checkpoint_manager, data_digest, validation_digest
 from loomtrain.run.spec_weights import exported_weights
 from loomtrain.run.start import (
     require_honest_validation,
@@ -53,7 +57,12 @@ def load_for_evaluation(run: RankRun, checkpoint: str | None) -> int:
     if best is None:
         return checkpoints.with_latest(load, set_aside=False)
     logger.info(f"The run exported its best step, {best}.")
-    return load(checkpoints.open(best) if best in checkpoints.steps() else None)
+    if best in checkpoints.steps():
+        try:
+            return load(checkpoints.open(best))
+        except CorruptCheckpoint as error:  # the exported model has the same weights
+            logger.info(f"Its checkpoint is corrupt ({error.problem}).")
+    return load(None)
 
 
 def _load_checkpoint(run: RankRun, checkpoint: Checkpoint) -> int:
@@ -82,6 +91,7 @@ def _load_checkpoint(run: RankRun, checkpoint: Checkpoint) -> int:
         or _has_lost_its_split(run, identity, saved.meta)
     )
     require_honest_validation(saved, is_at_risk, only_scores=True)
+    _tell_of_changed_data(run, saved.meta.settings, saved.meta.validation_digest)
 
     set_up_objective(run, checkpoint, lambda: reference_weights(run, saved.meta.began_from))
     stored_scale = saved.meta.choices.target_scale
@@ -90,6 +100,23 @@ def _load_checkpoint(run: RankRun, checkpoint: Checkpoint) -> int:
     run.buckets.load_params(read)
     logger.info(f"Scoring the checkpoint {checkpoint.folder}.")
     return saved.meta.step
+
+
+def _tell_of_changed_data(run: RankRun, stored: RunSettings, digest: str | None) -> None:
+    """Warn if the scores may not be those of unseen data, or of the run's own validation."""
+    config = run.config
+    lacks_training_data = stored.values["data.train_dir"] and not config.data.train_dir
+    if lacks_training_data and not history_of(config).is_whole:
+        logger.info(
+            "Warning: the training data is not there, so rows that were trained on cannot be left "
+            "out. If it has moved, name it with data.train_dir."
+        )
+    val_dir = RunSettings.of(run.config).values["data.val_dir"]
+    if val_dir == stored.values["data.val_dir"] and digest not in (None, validation_digest(run)):
+        logger.info(
+            "Warning: the validation examples are not those that the run had, "
+            "so these scores cannot be compared with its own."
+        )
 
 
 def _has_lost_its_split(run: RankRun, identity: Identity, meta: CheckpointMeta) -> bool:
@@ -105,12 +132,14 @@ def _load_without_checkpoint(run: RankRun, directory: RunDirectory) -> int:
     set_up_objective(run, None, lambda: run.read_initial_weights)
     summary = directory.summary()
     if summary and directory.model.exists():
+        stored = settings_in(directory.path)
+        if stored:
+            _tell_of_changed_data(run, stored, summary.validation_digest)
         return _load_exported_model(run, directory.model, summary)
     if config.exp_manager.explicit_log_dir and settings_in(directory.path):
         raise UserError(
             f"The run in {directory.path} has neither a checkpoint nor an exported model. Train "
-            "it, or score its model.pretrained with exp_manager.explicit_log_dir set to a new "
-            "folder."
+            f"it first.{_way_to_score_base(directory)}"
         )
     others = sorted(path.parent for path in directory.path.parent.glob(f"*/{METRICS_FILE}"))
     hint = ""
@@ -124,8 +153,23 @@ def _load_without_checkpoint(run: RankRun, directory: RunDirectory) -> int:
         config.exp_manager.resume_from_checkpoint or f"model.pretrained={config.model.pretrained}"
     )
     logger.info(f"Scoring {source}, since {directory.path} has no weights.{hint}")
+    for notice in run.spec.notices:
+        if notice.code in OF_INITIAL_WEIGHTS:
+            logger.info(notice.text)
     run.buckets.load_params(run.read_initial_weights)
     return 0
+
+
+def _way_to_score_base(directory: RunDirectory) -> str:
+    base = directory.config.model.pretrained
+    if base is None:
+        return ""
+    words = [
+        str(directory.path / "config.yaml"),
+        f"model.pretrained={base}",
+        f"exp_manager.explicit_log_dir={directory.path}-base",
+    ]
+    return f" To score the model that it began from, run: loomtrain evaluate {shlex.join(words)}"
 
 
 def _load_exported_model(run: RankRun, folder: Path, summary: Summary) -> int:

@@ -1,11 +1,10 @@
 """Writing a run's `model/` and `adapter/`: when it finishes, or later if they are asked for."""
 
 import logging
-from dataclasses import replace
 
 from loomtrain.checkpoint.checkpoint import Checkpoint
 from loomtrain.checkpoint.manager import CheckpointManager
-from loomtrain.checkpoint.manifest import MANIFEST, step_folder
+from loomtrain.checkpoint.manifest import MANIFEST, CorruptCheckpoint, step_folder
 from loomtrain.checkpoint.meta import read_meta
 from loomtrain.collectives.group import Group
 from loomtrain.errors import UserError
@@ -42,21 +41,48 @@ class Exporter:
         step = step_to_export(summary, directory)
         had_model = self.group.on_first_rank(directory.model.exists)
         if had_model and step == summary.step_of_model:
+            self._export_missing_adapter(step)
             return summary
-        if step not in self.checkpoints.steps():
-            raise UserError(
-                f"Step {step} cannot be exported, since it has no checkpoint. "
-                f"{directory.new_run_hint()}"
-            )
+        problem = self.problem_with(step)
+        if problem:
+            fix = directory.new_run_hint()
+            if step != summary.global_step and not self.problem_with(summary.global_step):
+                fix = "To export the last step, add exp_manager.export_model=true"
+            raise UserError(f"Step {step} cannot be exported, since {problem}. {fix}")
 
         self._write(self.checkpoints.open(step))
-        updated = replace(summary, exported_step=step)
+        updated = summary.with_exported_step(step)
         self.group.on_first_rank(lambda: directory.write_summary(updated))
         if had_model:
             logger.info(f"Step {step} has been exported to {directory.model}")
         else:
             logger.info(f"Its model was missing, and has been exported again to {directory.model}")
         return updated
+
+    def problem_with(self, step: int) -> str | None:
+        """Say why no checkpoint can give that step's weights. This reads all of them."""
+        if step not in self.checkpoints.steps():
+            return "it has no checkpoint"
+        try:
+            self.checkpoints.open(step).check_weights(self.group)
+        except CorruptCheckpoint as error:
+            return f"its checkpoint is corrupt ({error.problem})"
+        return None
+
+    def _export_missing_adapter(self, step: int) -> None:
+        adapter = self.directory.adapter
+        if not self.config.model_alignment_strategy.peft or self.group.on_first_rank(
+            adapter.exists
+        ):
+            return
+        problem = self.problem_with(step)
+        if problem:
+            logger.info(f"Warning: {adapter} is missing, and cannot be written, since {problem}.")
+            return
+        checkpoint = self.checkpoints.open(step)
+        if self.group.rank == 0:
+            export_adapter(checkpoint, adapter, self.directory.fence)
+            logger.info(f"Its adapter was missing, and has been exported again to {adapter}")
 
     def _where_weights_are(self, step: int) -> Folder:
         # Even without checkpoints, the best step may be in one that an earlier job saved.

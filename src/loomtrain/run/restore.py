@@ -10,8 +10,8 @@ from uuid import uuid4
 from torch import Tensor
 
 from loomtrain.checkpoint.checkpoint import Checkpoint
-from loomtrain.checkpoint.meta import BaseModel, Saved, TrainState
-from loomtrain.config.run_settings import OPTIONAL_SECTIONS, RunSettings
+from loomtrain.checkpoint.meta import BaseModel, CheckpointMeta, Saved, TrainState
+from loomtrain.config.run_settings import OPTIONAL_SECTIONS, RunSettings, changed_keys
 from loomtrain.config.secrets import without_passwords
 from loomtrain.engine.rank import RankRun
 from loomtrain.errors import UserError
@@ -234,9 +234,17 @@ def _load_state(run: RankRun, start: Resume | Fork, checkpoint: Checkpoint) -> N
     last_rate = meta.train_state.metrics.get("lr")
     if last_rate is not None and not math.isclose(last_rate, run.learning_rate(meta.step - 1)):
         logger.info(
-            f"The schedule now spans {run.total_steps:,} steps, so the learning rate jumps from "
+            f"{_change_of_schedule(run, meta)}, so the learning rate jumps from "
             f"{last_rate:.3g} to {run.learning_rate(meta.step):.3g}."
         )
+
+
+def _change_of_schedule(run: RankRun, meta: CheckpointMeta) -> str:
+    changed = changed_keys(meta.settings.trained, RunSettings.of(run.config).trained)
+    of_rate = [key for key in changed if key.startswith(("model.optim.lr", "model.optim.sched."))]
+    if of_rate:
+        return f"This run has another {' and '.join(of_rate)}"
+    return f"The schedule now spans {run.total_steps:,} steps"
 
 
 def reference_weights(run: RankRun, began_from: str | None) -> ReadChunk:

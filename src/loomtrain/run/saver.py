@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from loomtrain.checkpoint.claim import require_space
@@ -16,6 +17,7 @@ from loomtrain.run.best import STATE_KEY, BestStep
 from loomtrain.run.directory import RunDirectory
 from loomtrain.run.saving import Lineage, meta_of, snapshot
 from loomtrain.run.tagged_json import to_tagged
+from loomtrain.utils.files import writing
 
 _FP32_BYTES = 4
 
@@ -115,7 +117,8 @@ class Saver:
         folder = self.directory.weights_folder
         self.run.mesh.object_group.on_first_rank(folder.remove)
         weights = snapshot(self.run, self.train_state, self.lineage, with_optimizer=False)
-        weights.write(folder, self.run.mesh.checkpoint)
+        with writing(Path(folder.url)):
+            weights.write(folder, self.run.mesh.checkpoint)
 
     def keep_new_best(self) -> None:
         """Store the current step, which has just become the best, if anything will need it."""

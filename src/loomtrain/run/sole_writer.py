@@ -14,7 +14,7 @@ from uuid import uuid4
 from loomtrain.collectives.group import Group
 from loomtrain.errors import UserError
 from loomtrain.run.directory import RunDirectory
-from loomtrain.utils.files import digest
+from loomtrain.utils.files import digest, writing
 
 JOB_VARIABLE = "LOOMTRAIN_JOB"  # names a job on Ray, through all of its restarts
 
@@ -45,7 +45,8 @@ def _attempt(directory: RunDirectory, token_file: Path, launchers: set[str]) -> 
 
     with directory.lock():
         token = " ".join([uuid4().hex, *launchers])
-        token_file.write_text(token)
+        with writing(token_file):
+            token_file.write_text(token)
         # Once an attempt has failed the token stays, since its ranks may wake at any time.
         an_attempt_failed = bool(earlier_token)
         try:

@@ -10,15 +10,17 @@ from loomtrain import models
 from loomtrain.config import Config
 from loomtrain.engine.spec import RunSpec
 from loomtrain.interop.hf.generation import generation_config
-from loomtrain.resolve.architecture import generates_text
+from loomtrain.resolve.architecture import ModelNeeds, generates_text
 from loomtrain.resolve.commits import with_all_commits
 from loomtrain.resolve.effects import unused_data_notices
 from loomtrain.resolve.tasks import task_spec_of
+from loomtrain.run.history import history_of, require_honest_split
 from loomtrain.run.spec_lora import choose_lora
 from loomtrain.run.spec_model import ConfiguredModel
-from loomtrain.run.spec_task import create_objective, is_users_task
+from loomtrain.run.spec_task import create_objective, create_reader, is_users_task
 from loomtrain.run.spec_tokenizer import tokenizer_notices
 from loomtrain.run.spec_weights import InitialWeights, find_initial_weights, match_weights
+from loomtrain.run.stored import classes_of
 from loomtrain.tasks.custom.check import check_objective
 from loomtrain.tasks.prepared import PreparedData
 from loomtrain.tasks.reading.prepare import prepare_data, prepare_to_save
@@ -28,16 +30,34 @@ from loomtrain.tasks.reading.reader import Reader
 def make_run_spec(config: Config, with_weights: bool = True) -> RunSpec:
     """Read the config's data and open its weights. `preview` needs only the first."""
     configured = ConfiguredModel.load(with_all_commits(config))
-    reader = configured.create_reader()
-    data = prepare_data(reader)
     if not with_weights:
-        return assemble_spec(configured, reader, data)
+        reader = configured.create_reader()
+        return assemble_spec(configured, reader, prepare_data(reader))
 
+    reader, data = _read_data(configured)
+    if data.validation:
+        require_honest_split(config, data.choices.held_out)
     rows = data.train or data.validation
     if rows and is_users_task(config):
         check_objective(create_objective(reader, configured.resolve(data.needs), data), rows)
     weights = find_initial_weights(configured.config, configured.architecture)
     return with_adapter(assemble_spec(configured, reader, data, weights), configured)
+
+
+def _read_data(configured: ConfiguredModel) -> tuple[Reader, PreparedData]:
+    """Read the data for weights that have a history, and perhaps classes of their own."""
+    config = configured.config
+    history = history_of(config)
+    classes = classes_of(config.scored) if config.scored and not config.data.train_dir else ()
+    if not classes or classes == configured.architecture.labels:
+        reader = configured.create_reader()
+        return reader, prepare_data(reader, history)
+
+    # The training data is not there to tell the classes, and the base model's head has others.
+    architecture = configured.resolve(ModelNeeds(labels=classes))
+    reader = create_reader(config, architecture, configured.tokenizer)
+    data = prepare_data(reader, history)
+    return reader, replace(data, needs=replace(data.needs, keeps_head=False))
 
 
 def make_spec_to_save(config: Config) -> RunSpec:

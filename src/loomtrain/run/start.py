@@ -10,6 +10,7 @@ from loomtrain.checkpoint.meta import CheckpointMeta, Saved
 from loomtrain.config.run_settings import (
     SOURCE,
     START_KEYS,
+    VERSION,
     RunSettings,
     changed_keys,
     describe_change,
@@ -142,7 +143,8 @@ def _require_same_settings(
         lines = [f"{location} holds a run that trains something else:"]
         lines += [f"  {describe_change(key, before, now)}" for key in keys]
         lines.append(place.new_run_hint)
-        if own and keys == ["task"]:
+        # From a checkpoint, the run would not get the other weights that it now names.
+        if own and not {*START_KEYS, "model.pretrained"}.intersection(keys):
             lines += _ways_to_continue(run, place, own)
         raise UserError("\n".join(lines))
 
@@ -177,7 +179,7 @@ def _obstacles(run: Identity, own: Saved) -> list[str]:
         obstacles.append(f"The code of your task or family {since}.")
     if differences.data or differences.classes:
         obstacles.append(f"The training data or its tokenizer {since}.")
-        if own.meta.tokens_may_differ:
+        if own.meta.tokens_may_differ or own.meta.settings.version < VERSION:
             obstacles.append(
                 "Or else this version of loomtrain reads it differently than the one that saved it."
             )

@@ -11,12 +11,14 @@ from pathlib import Path
 from loomtrain.checkpoint import migrate
 from loomtrain.checkpoint.manifest import MANIFEST, CorruptCheckpoint, step_folder, steps_in
 from loomtrain.checkpoint.meta import Saved, read_meta
-from loomtrain.config.run_settings import RunSettings
+from loomtrain.config.run_settings import SOURCE, RunSettings
 from loomtrain.config.secrets import expression_of
 from loomtrain.errors import UserError
 from loomtrain.resolve.locate import Kind, locate
 from loomtrain.run.summary import Summary
 from loomtrain.specs.data_choices import DataChoices
+from loomtrain.specs.families.architecture import Architecture
+from loomtrain.specs.families.family import Head
 from loomtrain.utils.hub import read_json
 from loomtrain.utils.storage import Folder
 
@@ -84,10 +86,10 @@ def run_around(source: str) -> Path | None:
     return None
 
 
-def summary_in(run_dir: Path) -> Summary | None:
+def summary_in(run_dir: Path, name: str = SUMMARY) -> Summary | None:
     """Return how the run's last job ended, or None if it has left no summary."""
     try:
-        stored = json.loads((run_dir / SUMMARY).read_bytes())
+        stored = json.loads((run_dir / name).read_bytes())
     except (FileNotFoundError, NotADirectoryError):
         return None
     except ValueError:  # a crash of the machine may have emptied it
@@ -121,6 +123,16 @@ def prompt_form_missing_from(source: str) -> str | None:
     if summary is None:
         return None
     return migrate.prompt_form_of_old_run(summary.metrics)
+
+
+def classes_of(source: str) -> tuple[str, ...]:
+    """Return the classes of a run or a checkpoint. There are none if it holds no such weights."""
+    with suppress(UserError, OSError):
+        model = read_meta(find_checkpoint(source, prefer_exported=True)).model
+        return () if model.head is Head.LM else model.architecture.labels
+    with suppress(UserError, OSError):
+        return Architecture(read_json(Path(source, "model/config.json")), checked=False).labels
+    return ()
 
 
 def latest_readable(root: Folder) -> Saved | None:
@@ -170,14 +182,24 @@ def find_checkpoint(source: str, prefer_exported: bool) -> Folder:
         return folder
     if not folder.names():
         raise UserError(
-            f"{folder} does not exist or is empty. Name a checkpoint, such as "
-            "RUN/checkpoints/step-100."
+            f"{folder} does not exist or is empty. "
+            f"Name a checkpoint, such as {_example_for(source)}"
         )
     for root in (folder / "checkpoints", folder):
         steps = steps_in(root)
         if steps:
             return step_folder(root, max(steps))
     return folder  # opening it says what it lacks
+
+
+def _example_for(missing: str) -> str:
+    """Return the newest checkpoint beside one that is not there, or else a made-up one."""
+    if locate(missing) is not Kind.REMOTE and locate(Path(missing).parent) is Kind.CHECKPOINTS:
+        root = Folder(str(Path(missing).parent))
+        steps = steps_in(root)
+        if steps:
+            return str(step_folder(root, max(steps)))
+    return "RUN/checkpoints/step-100"
 
 
 def _checkpoint_of_run(source: str, settings: RunSettings, prefer_exported: bool) -> Folder:
@@ -188,7 +210,9 @@ def _checkpoint_of_run(source: str, settings: RunSettings, prefer_exported: bool
         return step_folder(root, best)
     steps = steps_in(root)
     if not steps:
-        raise UserError(
-            f"The run in {source} has no checkpoint in {root}. Use its model/, if it has one."
-        )
+        model = run_dir / "model"
+        fix = "Train it first."
+        if model.is_dir():
+            fix = f"To train from its exported model, set {SOURCE}=null model.pretrained={model}"
+        raise UserError(f"The run in {source} has no checkpoint in {root}. {fix}")
     return step_folder(root, max(steps))

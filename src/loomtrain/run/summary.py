@@ -1,6 +1,6 @@
 """How a run ended, as summary.json and `loomtrain.train` tell it."""
 
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Literal
 
 Status = Literal["finished", "interrupted", "failed"]
@@ -76,6 +76,14 @@ class Summary:
         if self.best_validation is None or self.monitor is None:
             return None
         return self.best_validation[self.monitor]
+
+    def with_exported_step(self, step: int) -> "Summary":
+        """Return the summary for another `model/`, without the details of the former one."""
+        if step == self.step_of_model:
+            return replace(self, exported_step=step)
+        return replace(
+            self, exported_step=step, class_scores=None, confusion=None, worst_examples=None
+        )
 
     def to_json(self) -> dict[str, Any]:
         known = {name: value for name, value in asdict(self).items() if value is not None}

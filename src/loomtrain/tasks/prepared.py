@@ -1,6 +1,7 @@
 """What reading a run's data gives: its rows, and all that was learned from them."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
@@ -67,6 +68,8 @@ class PreparedData:
     choices: DataChoices = field(default_factory=DataChoices)
     # Of each source's tokens. Checkpoints store the names, which start with that of the split.
     digests: dict[str, str] = field(default_factory=dict)
+    # Files with the keys of what is trained on: see reading/trained.py.
+    trained_keys: tuple[Path, ...] = ()
     # The config's keys that had a say in reading this data. The user is told of the others.
     used_keys: frozenset[str] = frozenset()
     notices: tuple[Notice, ...] = ()

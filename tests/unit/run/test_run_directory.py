@@ -85,7 +85,7 @@ def test_continuing_a_finished_run_keeps_its_summary_under_its_step(directory):
 
 
 def test_no_earlier_export_takes_the_name_of_another(directory):
-    Path("run/summary-step-3.json").touch()
+    Path("run/summary-step-3.json").write_text(json.dumps(Summary("finished", 3).to_json()))
     for text in ("first", "second", "third"):
         directory.model.mkdir()
         (directory.model / "file").write_text(text)
@@ -184,3 +184,16 @@ def test_a_stale_rank_exits_in_place_of_any_write(directory, monkeypatch, write)
     with pytest.raises(Exited):
         write(directory)
     assert contents() == before
+
+
+@pytest.mark.parametrize("name", ["starts.jsonl", ".attempt"])
+def test_a_full_disk_is_reported_with_the_path(directory, name, monkeypatch):
+    real_open = Path.open
+
+    def open_on_full_disk(path, mode="r", *arguments, **options):
+        is_written = path.name == name and mode[0] != "r"
+        return real_open(Path("/dev/full") if is_written else path, mode, *arguments, **options)
+
+    monkeypatch.setattr(Path, "open", open_on_full_disk)
+    with pytest.raises(OSError, match=f"run/{name}"), sole_writer(directory, ALONE):
+        begin(directory, step=3)

@@ -129,7 +129,7 @@ def test_any_other_run_is_refused_with_both_ways_on(overrides, changes, reason):
 
 @pytest.mark.parametrize(
     ("overrides", "changes"),
-    [([CONSTANT], {"num_hidden_layers": 2}), ([CONSTANT, "seed=1"], {})],
+    [([CONSTANT], {"num_hidden_layers": 2}), ([CONSTANT, "model.num_layers=2"], {})],
 )
 def test_continuing_is_not_advised_where_it_would_fail(overrides, changes):
     message = refusal(run_of(*overrides, **changes), saved_by(run_of(CONSTANT)))

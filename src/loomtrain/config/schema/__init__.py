@@ -111,6 +111,8 @@ class Config:
     # Whether data.dev_choose_samples applies to validation data too. It does not to a file that
     # `evaluate` is given.
     limits_validation_rows: bool = field(default=True, compare=False, metadata={"internal": True})
+    # The run directory or the checkpoint that `evaluate` scores. None for any other command.
+    scored: str | None = field(default=None, compare=False, metadata={"internal": True})
     # The choices about the data that a resumed run began with. None if the run begins anew.
     kept: DataChoices | None = field(default=None, compare=False, metadata={"internal": True})
     # The commits at which the Hub's repositories are read. `RunSettings` stores them.

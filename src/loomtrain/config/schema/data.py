@@ -80,9 +80,9 @@ class Data:
     )
     score_trained_rows: bool = setting(
         False,
-        "Also score the rows of `val_dir` that are in the training data.",
-        With("data.val_dir"),
-        When.VALIDATION_ON,
+        "Also score the validation rows that the model is or was trained on.",
+        When.VALIDATING,
+        When.DATA_USES_IT,
         free=True,
         kept=True,
     )

@@ -14,9 +14,10 @@ from loomtrain.data.token_cache import Subset
 from loomtrain.data.token_stream import TokenBlocks
 from loomtrain.errors import UserError, short_list
 from loomtrain.specs.held_out import HeldOut, Passages
-from loomtrain.tasks.reading.overlap import excerpt_blocks
+from loomtrain.tasks.reading.overlap import excerpt_blocks, leaves_out
 from loomtrain.tasks.reading.reader import Reader
 from loomtrain.tasks.reading.row_keys import RowKeys
+from loomtrain.tasks.reading.trained import History, TrainingSet
 from loomtrain.utils.rng import derive_seed
 
 
@@ -27,15 +28,16 @@ class Split:
     train: list[Rows]  # one for each source
     validation: list[Rows]
     rule: HeldOut | None = None  # if the validation rows were taken from the training sources
+    training: TrainingSet | None = None  # None where its rows cannot be known by their keys
 
 
-def hold_out(reader: Reader, sources: list[Source]) -> Split:
+def hold_out(reader: Reader, sources: list[Source], history: History) -> Split:
     """Read and divide each source. Mixing comes afterwards, so no held-out example is drawn."""
     config = reader.config
     kept_rule = config.kept.held_out if config.kept else None
     if kept_rule and kept_rule.by == "position":
         return _split_by_position(config, sources, reader.read(sources))
-    return _ContentSplitter(reader, sources, kept_rule).split()
+    return _ContentSplitter(reader, sources, kept_rule, history).split()
 
 
 def _split_by_position(config: Config, sources: list[Source], parts: list[Rows]) -> Split:
@@ -66,8 +68,11 @@ class _ContentSplitter:
     into blocks.
     """
 
-    def __init__(self, reader: Reader, sources: list[Source], kept_rule: HeldOut | None) -> None:
+    def __init__(
+        self, reader: Reader, sources: list[Source], kept_rule: HeldOut | None, history: History
+    ) -> None:
         self.reader = reader
+        self.history = history
         self.sources = sources
         self.kept_rule = kept_rule  # that of the checkpoint which the run goes on from
         self.fraction = reader.config.data.val_fraction
@@ -121,6 +126,11 @@ class _ContentSplitter:
             train=[train[source] for source in self.sources],
             validation=[validation[source] for source in self.sources if source in validation],
             rule=rule,
+            training=TrainingSet(
+                tables={source: ~is_held_out(self.keyed[source], rule) for source in self.tables},
+                texts=list(self.texts.values()),
+                row_keys=self.row_keys,
+            ),
         )
 
     def _give_up(self, problem: str) -> Split:
@@ -199,6 +209,25 @@ class _ContentSplitter:
         tokens = int(self.units[source].lengths[chosen].sum())
         return tokens // self.texts[source].inner_length
 
+    def _rows_to_score(self, rule: HeldOut) -> dict[Source, np.ndarray]:
+        """Return each table's held-out rows, but for those that the weights have learned before."""
+        held_out = {source: is_held_out(self.keyed[source], rule) for source in self.tables}
+        unseen = {}
+        for source, rows in held_out.items():
+            is_trained = self.history.has_rows_of(self.reader, source)
+            unseen[source] = rows if is_trained is None else rows & ~is_trained
+
+        held_out_count = sum(rows.sum() for rows in held_out.values())
+        unseen_count = sum(rows.sum() for rows in unseen.values())
+        if unseen_count == held_out_count:
+            return held_out
+        overlap = (
+            f"{held_out_count - unseen_count:,} of the {held_out_count:,} held-out rows of "
+            f"{self._locations()} are rows that the model was trained on"
+        )
+        self.reader.findings.used_keys.add("data.score_trained_rows")
+        return unseen if leaves_out(self.reader, overlap, unseen_count > 0) else held_out
+
     def _read_tables(self, rule: HeldOut) -> tuple[dict[Source, Rows], dict[Source, Rows]]:
         """Return each table's training rows and its held-out rows.
 
@@ -206,6 +235,7 @@ class _ContentSplitter:
         """
         trained_selections = []
         held_out_selections = []
+        scored_rows = self._rows_to_score(rule)
         for source in self.tables:
             held_out = is_held_out(self.keyed[source], rule)
             trained = Selection(
@@ -216,10 +246,11 @@ class _ContentSplitter:
                 chosen=~held_out,
             )
             trained_selections.append(trained)
-            if held_out.any():
+            scored = scored_rows[source]
+            if scored.any():
                 location = f"{source.location} (held out)"
                 held_out_selections.append(
-                    replace(trained, location=location, split="validation", chosen=held_out)
+                    replace(trained, location=location, split="validation", chosen=scored)
                 )
 
         selections = [*trained_selections, *held_out_selections]

@@ -1,30 +1,38 @@
-"""Leaving out of `data.val_dir` whatever the training data has too."""
+"""Leaving out of `data.val_dir` whatever is trained on, or was before."""
 
+from collections.abc import Iterable
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
+from loomtrain.config import Config
 from loomtrain.data import Rows, Source
 from loomtrain.data.keys import found_among
-from loomtrain.data.passages import untrained_spans
+from loomtrain.data.passages import keys_for_comparing, untrained_spans
 from loomtrain.data.sources.selection import Selection
 from loomtrain.data.token_stream import TokenBlocks, excerpts
 from loomtrain.errors import UserError
 from loomtrain.tasks.reading.reader import Reader
 from loomtrain.tasks.reading.row_keys import RowKeys
+from loomtrain.tasks.reading.trained import History, TrainingSet
 
 
 def read_untrained(
-    reader: Reader, sources: list[Source], training: list[Source], trained: list[Rows]
+    reader: Reader, sources: list[Source], training: TrainingSet, history: History
 ) -> list[Rows]:
-    """Read validation sources, without what is in `training`, which was read into `trained`."""
-    selected = _without_trained_rows(reader, sources, training)
+    """Read validation sources, without what is in `training` or in the weights' `history`."""
+    reader.findings.used_keys.add("data.score_trained_rows")
+    if history.is_whole:
+        training = TrainingSet(tables={}, texts=[])
+    selected = _without_trained_rows(reader, sources, list(training.tables), history)
     validation = reader.read(selected)
 
-    trained_texts = [rows for rows in trained if isinstance(rows, TokenBlocks)]
+    earlier_keys = history.passage_keys(reader.config)
     for number, rows in enumerate(validation):
-        if trained_texts and isinstance(rows, TokenBlocks):
-            validation[number] = _untrained_text(reader, sources[number], rows, trained_texts)
+        if isinstance(rows, TokenBlocks) and (training.texts or earlier_keys):
+            keys = chain(keys_for_comparing([text.cache for text in training.texts]), earlier_keys)
+            validation[number] = _untrained_text(reader, sources[number], rows, keys)
     return validation
 
 
@@ -41,22 +49,21 @@ def excerpt_blocks(
 
 
 def _without_trained_rows(
-    reader: Reader, sources: list[Source], training: list[Source]
+    reader: Reader, sources: list[Source], trained_tables: list[Source], history: History
 ) -> list[Source]:
-    trained_tables = [source for source in training if not reader.is_running_text(source)]
-    if not trained_tables:
-        return sources
-    row_keys = RowKeys.for_training(reader, trained_tables)
+    row_keys = RowKeys.for_training(reader, trained_tables) if trained_tables else RowKeys(reader)
     trained_keys = [row_keys.of(source) for source in trained_tables]
 
-    selected = []
-    for source in sources:
-        if reader.is_running_text(source):
-            selected.append(source)
-        else:
-            is_trained = found_among(row_keys.of(source), trained_keys)
-            selected.append(_untrained_rows(reader, source, is_trained))
-    return selected
+    def without_them(source: Source) -> Source:
+        is_trained = history.has_rows_of(reader, source)
+        if trained_keys:
+            is_in_training = found_among(row_keys.of(source), trained_keys)
+            is_trained = is_in_training if is_trained is None else is_trained | is_in_training
+        return source if is_trained is None else _untrained_rows(reader, source, is_trained)
+
+    return [
+        source if reader.is_running_text(source) else without_them(source) for source in sources
+    ]
 
 
 def _untrained_rows(reader: Reader, source: Source, is_trained: np.ndarray) -> Source:
@@ -66,7 +73,7 @@ def _untrained_rows(reader: Reader, source: Source, is_trained: np.ndarray) -> S
         f"{is_trained.sum():,} of the {len(is_trained):,} rows of {source.location} "
         "have the input of a training row"
     )
-    if not _leaves_out(reader, overlap, something_is_left=not is_trained.all()):
+    if not leaves_out(reader, overlap, something_is_left=not is_trained.all()):
         return source
     return Selection(
         source.location,
@@ -79,9 +86,9 @@ def _untrained_rows(reader: Reader, source: Source, is_trained: np.ndarray) -> S
 
 
 def _untrained_text(
-    reader: Reader, source: Source, blocks: TokenBlocks, trained: list[TokenBlocks]
+    reader: Reader, source: Source, blocks: TokenBlocks, trained_keys: Iterable[np.ndarray]
 ) -> TokenBlocks:
-    spans = untrained_spans(blocks.cache, [text.cache for text in trained])
+    spans = untrained_spans(blocks.cache, trained_keys)
     tokens = blocks.cache.stats.tokens
     untrained_tokens = int(np.diff(spans).sum())
     if untrained_tokens == tokens:
@@ -90,12 +97,12 @@ def _untrained_text(
         f"{tokens - untrained_tokens:,} of the {tokens:,} tokens of {source.location} are in "
         "documents or passages that the training text has too"
     )
-    if not _leaves_out(reader, overlap, something_is_left=untrained_tokens >= blocks.inner_length):
+    if not leaves_out(reader, overlap, something_is_left=untrained_tokens >= blocks.inner_length):
         return blocks
     return excerpt_blocks(reader, source, blocks, spans)
 
 
-def _leaves_out(reader: Reader, overlap: str, something_is_left: bool) -> bool:
+def leaves_out(reader: Reader, overlap: str, something_is_left: bool) -> bool:
     """Tell the user of the overlap, and return whether it is left out of the validation."""
     if reader.config.data.score_trained_rows:
         reader.findings.tell(
@@ -105,12 +112,22 @@ def _leaves_out(reader: Reader, overlap: str, something_is_left: bool) -> bool:
         return False
     if not something_is_left:
         raise UserError(
-            f"{overlap}, which leaves nothing to validate on. Name other data as data.val_dir, or "
-            "hold out a part with data.val_dir=null data.val_fraction=0.1. To score it all the "
-            "same, set data.score_trained_rows=true."
+            f"{overlap}, which leaves nothing to validate on. {_other_validation(reader.config)} "
+            "To score it all the same, set data.score_trained_rows=true."
         )
     reader.findings.tell(
         "trained-rows-not-scored",
         f"{overlap}, and are not scored. To score them too, set data.score_trained_rows=true.",
     )
     return True
+
+
+def _other_validation(config: Config) -> str:
+    if config.scored:
+        return "Name other data as data.val_dir."
+    if config.data.val_dir:
+        return (
+            "Name other data as data.val_dir, or hold out a part with data.val_dir=null "
+            "data.val_fraction=0.1."
+        )
+    return "Name other data as data.val_dir, or do without validation with data.val_fraction=0."

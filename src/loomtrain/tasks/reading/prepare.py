@@ -6,6 +6,7 @@ from loomtrain.data import Rows, Source
 from loomtrain.data.mixture import Concatenation, Mixture, Weighted, shares_table
 from loomtrain.data.sources.megatron import Blend
 from loomtrain.data.sources.mistakes import refuse_mistakes
+from loomtrain.data.token_stream import TokenBlocks
 from loomtrain.errors import UserError
 from loomtrain.resolve.sources import has_validation, validation_sources_of
 from loomtrain.tasks.prepared import PreparedData
@@ -19,19 +20,23 @@ from loomtrain.tasks.reading.sources import (
     training_sources,
     validation_sources,
 )
+from loomtrain.tasks.reading.trained import History, TrainingSet
 from loomtrain.utils.files import digest
 
 _LARGEST_EPOCH = 2**63
 
 
-def prepare_data(reader: Reader) -> PreparedData:
-    """Read the training and the validation data of the reader's config."""
+def prepare_data(reader: Reader, history: History | None = None) -> PreparedData:
+    """Read the training and the validation data of the reader's config.
+
+    `history` is given by a command that loads weights, and nothing in it is scored.
+    """
     config = reader.config
     _note_trained_tokenizer(reader)
     sources = training_sources(config)
-    split = _read_split(reader, sources)
+    split = _read_split(reader, sources, history or History())
     train = _mix(reader, sources, split.train)
-    if isinstance(train, Mixture | Blend):
+    if isinstance(train, Mixture | Blend) and not config.scored:
         _tell_of_shares(reader, train)
 
     data = reader.finish(train, _concatenate(split.validation))
@@ -40,6 +45,8 @@ def prepare_data(reader: Reader) -> PreparedData:
     named_validation = {name: rows for name, rows in sets if name}
     tolerates_mistakes = config.tolerates_data_mistakes and not config.data.data_prefix
     choices = replace(data.choices, held_out=split.rule, tolerates_mistakes=tolerates_mistakes)
+    if history and split.training and not config.scored:
+        data = replace(data, trained_keys=split.training.files_of_keys(reader))
     return replace(data, named_validation=named_validation, choices=choices)
 
 
@@ -68,7 +75,7 @@ def _note_trained_tokenizer(reader: Reader) -> None:
         reader.findings.used_keys.add("data.tokenizer.vocab_size")
 
 
-def _read_split(reader: Reader, training: list[Source]) -> Split:
+def _read_split(reader: Reader, training: list[Source], history: History) -> Split:
     config = reader.config
     validation = validation_sources(config) if has_validation(config) else []
     if config.data.data_prefix:
@@ -81,12 +88,15 @@ def _read_split(reader: Reader, training: list[Source]) -> Split:
     if not config.data.val_dir:
         reader.findings.used_keys.add("data.val_fraction")
         if config.data.val_fraction and training:
-            return hold_out(reader, training)
+            return hold_out(reader, training, history)
 
     trained = reader.read(training) if training else []
-    if not validation:
-        return Split(trained, [])
-    return Split(trained, read_untrained(reader, validation, training, trained))
+    whole = TrainingSet(
+        tables={source: None for source in training if not reader.is_running_text(source)},
+        texts=[rows for rows in trained if isinstance(rows, TokenBlocks)],
+    )
+    untrained = read_untrained(reader, validation, whole, history) if validation else []
+    return Split(trained, untrained, training=whole)
 
 
 def _mix(reader: Reader, sources: list[Source], parts: list[Rows]) -> Rows | None:

@@ -145,16 +145,17 @@ class Reader(ABC):
                 "tokenizer."
             )
 
-        self._tell_of_long_rows(cache, source)
-        self.findings.pass_on(cache.diagnostics.notices(source.location))
-        self._tell_of_control_tokens(cache, source)
-        self.findings.pass_on(file_notices(source))
+        if source.split != "train" or not self.config.scored:  # `evaluate` does not train on it
+            self._tell_of_long_rows(cache, source)
+            self.findings.pass_on(cache.diagnostics.notices(source.location))
+            self._tell_of_control_tokens(cache, source)
+            self.findings.pass_on(file_notices(source))
         self.findings.used_keys |= source.used_keys() | cache.diagnostics.used_keys
         self.findings.note_tokens(source, stats)
 
     def tell_of_unread_columns(self, source: Source, read: list[str | None]) -> None:
         first_row = source.first()
-        if first_row.is_line or source.split != "train":
+        if first_row.is_line or source.split != "train" or self.config.scored:
             return
         read_columns = {first_row.column(name) for name in read if name}
         unread = [
