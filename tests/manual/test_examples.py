@@ -30,6 +30,8 @@ SHRUNK = {
         "train cooldown ": "train cooldown data.seq_length=16 model.num_layers=1 ",
     },
     "config": {"./train.sh -m": "./train.sh -m trainer.max_steps=2 parallel=single"},
+    "data": {" data.tokenizer.": " trainer.max_steps=2 data.seq_length=32 data.tokenizer."},
+    "runs": {"val_check_interval=100": "val_check_interval=1"},
     "commands": {'    "task":': '    "compile": {"enabled": False},\n    "task":'},
     "parallelism": {
         "seq_length=32768": "seq_length=256",
