@@ -10,6 +10,7 @@ import pytest
 from helpers import manual, readers_desk, stand_in_hub
 from helpers.manual import PAGES, ROOT, examples_of
 from helpers.processes import command, summary
+from simulated_gpu.install import wheels_folder
 
 SMALLER = (
     " trainer.num_nodes=1 trainer.devices=2 trainer.max_steps=2 model.optim.sched.warmup_steps=1"
@@ -24,7 +25,7 @@ SHRUNK = {
         "./train.sh    #": "./train.sh trainer.max_steps=2 #",
         "./test.sh  ": "./test.sh tests/unit/utils/test_files.py ",
     },
-    "tutorial": {"max_steps: 600": "max_steps: 80"},
+    "tutorial": {"~/first-run": "first-run", "max_steps: 600": "max_steps: 80"},
     "recipes": {
         CORPUS: f"{CORPUS} parallel=tp2 {SMALLER}",
         "train cooldown ": "train cooldown data.seq_length=16 model.num_layers=1 ",
@@ -89,7 +90,6 @@ def desk(published):
     path = [str(programs), str(Path(sys.executable).parent), os.environ["PATH"]]
     return os.environ | {
         "PATH": os.pathsep.join(path),
-        "HOME": str(Path.cwd()),
         # A request for any other host ends at the stand-in, which refuses it.
         "HTTP_PROXY": hub.url,
         "HTTPS_PROXY": hub.url,
@@ -103,6 +103,8 @@ def pages_with_examples():
 
 @pytest.mark.parametrize("page", list(pages_with_examples()))
 def test_a_pages_examples_run(page, desk):
+    if "scripts/simulate_gpus.sh" in PAGES[page].read_text():
+        wheels_folder()  # since the examples themselves reach no network
     reader = [sys.executable, "-P", manual.__file__, json.dumps(shrunk(page))]
     result = subprocess.run(reader, env=desk, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     assert result.returncode == 0, result.stdout.decode()[-6000:]
