@@ -50,6 +50,9 @@ def cache_for(
     }
     for name in _BLOCK_FIELDS:
         cache_key[f"the model's {name}"] = getattr(architecture, name)
+    if _has_compiled_experts(model):
+        cache_key["the experts"] = f"{architecture.experts} of size {architecture.expert_size}"
+        cache_key["the expert-parallel size"] = mesh.layout.ep
     if _has_compiled_loss(model, shape):
         cache_key["the size of the vocabulary"] = architecture.vocab_size
     if has_uneven_shards(model, shape, mesh.tp.size):
@@ -63,7 +66,13 @@ def has_uneven_shards(model: Model, shape: BatchShape, tp: int) -> bool:
     split_sizes = [architecture.ffn_size, max(architecture.kv_heads, tp)]
     if _has_compiled_loss(model, shape):
         split_sizes.append(architecture.vocab_size)
+    if _has_compiled_experts(model):
+        split_sizes.append(architecture.expert_size)
     return any(size % tp for size in split_sizes)
+
+
+def _has_compiled_experts(model: Model) -> bool:
+    return model.architecture.experts > 0 and model.context.kernels.compiles_experts
 
 
 def _has_compiled_loss(model: Model, shape: BatchShape) -> bool:

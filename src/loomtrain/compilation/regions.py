@@ -1,4 +1,4 @@
-"""The regions of a model that are compiled: the two halves of a block, and the loss's inner pass.
+"""The regions of a model that are compiled: a block's halves, its experts, and the loss's core.
 
 All blocks share their graphs, so compile time does not grow with depth. The embedding stays eager:
 its compiled backward pass would add with atomics, in an order that changes from run to run.
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from loomtrain.data.batch import BatchShape
 from loomtrain.devices.ranks.base import RankDevice
 from loomtrain.models import Model
+from loomtrain.models.experts import Experts
 from loomtrain.models.lm_head import VocabParallelLinear
 from loomtrain.specs.families.architecture import Architecture
 from loomtrain.specs.families.family import Head
@@ -36,6 +37,10 @@ class Region:
     varies: bool  # whether its number of tokens changes from call to call
     ranks: int  # that share a micro-batch's tokens
 
+    def has_graph_for(self, inputs: tuple[Tensor, ...]) -> bool:
+        """Return whether the inputs suit a graph. One for any length needs at least two tokens."""
+        return not self.varies or len(inputs[0]) >= 2
+
     def mark_lengths(self, inputs: tuple[Tensor, ...]) -> None:
         """Tell the compiler that the inputs' lengths vary, if they do.
 
@@ -50,6 +55,8 @@ class Region:
 
 
 LOSS = Region("exponentiate", varies=True, ranks=1)
+# Under expert parallelism, the routes decide how many tokens a rank's experts get.
+EXPERTS = Region("on_chosen_tokens", varies=True, ranks=1)
 
 
 class RegionRunner(Protocol):
@@ -68,10 +75,14 @@ def wrap_regions(model: Model, shape: BatchShape, runner: RegionRunner) -> None:
         _wrap(block, before, runner)
         _wrap(block, after, runner)
 
-    if compiles_loss(model.architecture, model.head_kind, static=shape.static is not None):
-        for module in model.modules():
-            if isinstance(module, VocabParallelLinear):
-                _wrap(module, LOSS, runner)
+    is_static = shape.static is not None
+    with_loss = compiles_loss(model.architecture, model.head_kind, is_static)
+    with_experts = model.context.kernels.compiles_experts
+    for module in model.modules():
+        if with_loss and isinstance(module, VocabParallelLinear):
+            _wrap(module, LOSS, runner)
+        if with_experts and isinstance(module, Experts):
+            _wrap(module, EXPERTS, runner)
 
 
 def compiles_loss(architecture: Architecture, head: Head, static: bool) -> bool:

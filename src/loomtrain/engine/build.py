@@ -35,6 +35,7 @@ def build(spec: RunSpec, mesh: Mesh) -> RankRun:
     batcher = _create_batcher(spec, mesh, train_step.buckets.in_lockstep)
 
     device.expect_lengths(fixed=spec.full_length and not spec.packs)
+    device.expect_attention_dropout(model.architecture.attention_dropout)
     torch_private.recompute_elementwise(device.kernels.recompute_elementwise)
     compiler = None
     if config.compile.enabled and device.compile_backend:

@@ -10,6 +10,7 @@ import torch.utils.checkpoint
 from torch import Tensor
 
 from loomtrain.data.batch import StaticShape
+from loomtrain.kernels.grouped_mm import ends_on_host
 from loomtrain.kernels.grouped_mm import grouped_mm as default_grouped_mm
 from loomtrain.kernels.matmul import own_weight_gradient, torch_mm, torch_weight_gradient
 from loomtrain.kernels.sdpa import sdpa_attention
@@ -47,13 +48,19 @@ class Kernels:
     mm: Callable[..., Tensor] = torch_mm
     # The gradient of a weight, as `linear` computes it.
     weight_gradient: Callable[[Tensor, Tensor, Tensor], Tensor] = torch_weight_gradient
-    # The experts' product: takes the rows, the weights, and each expert's count of rows.
+    # The experts' product: takes the rows, the weights, and the result of `group_ends`.
     grouped_mm: Callable[[Tensor, Tensor, Tensor], Tensor] = default_grouped_mm
+    # Takes each expert's count of rows, and the weights. Returns where each expert's rows end.
+    group_ends: Callable[[Tensor, Tensor], Tensor] = ends_on_host
 
     # How many logits the LM head computes at a time.
     logits_per_chunk: int = 1 << 27
     # Whether an embedding's gradient holds only the rows of the batch's tokens.
     sparse_embedding_grad: bool = False
+    # Whether gradient fusion also covers the LM head, and the buckets of ZeRO-2 and ZeRO-3.
+    fuses_all_gradients: bool = False
+    # Whether the experts are a compiled region.
+    compiles_experts: bool = False
     # Whether AdamW runs on native/adamw.cpp.
     own_adamw: bool = False
     # Whether compiled blocks recompute element-wise results. They then keep a quarter less.

@@ -1,11 +1,12 @@
-"""Attention on NVIDIA GPUs. It has not been run on one."""
+"""The choice of kernels on NVIDIA GPUs. It has not been run on one."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from loomtrain.kernels import Kernels
+from loomtrain.kernels import Kernels, grouped_mm, matmul
 from loomtrain.kernels.sdpa import repeat_kv, sdpa, sdpa_attention
 from loomtrain.kernels.varlen import VarlenAttention
 from loomtrain.utils import torch_private
@@ -16,12 +17,26 @@ _LARGEST_HEAD = 256
 _LARGEST_HEAD_WITH_DROPOUT = 192  # some GPUs lack the shared memory for more
 
 
-def cuda_kernels(varlen: bool) -> Kernels:
-    """Return torch's kernels. With `varlen`, sequences of unequal length are not padded."""
+def cuda_kernels(varlen: bool, grouped: bool = False) -> Kernels:
+    """Return a GPU's kernels.
+
+    With `varlen`, sequences of unequal length are not padded. With `grouped`, all experts' products
+    take one launch.
+    """
     padded_attention = partial(sdpa_attention, kernel=_attention_on_rows)
+    kernels = Kernels(
+        attention=padded_attention,
+        linear=matmul.gpu_linear,
+        weight_gradient=matmul.own_weight_gradient,
+        group_ends=grouped_mm.ends_for_one_launch if grouped else grouped_mm.ends_on_host,
+        sparse_embedding_grad=True,
+        fuses_all_gradients=True,
+        compiles_experts=True,
+    )
     if not varlen:
-        return Kernels(attention=padded_attention)
-    return Kernels(attention=VarlenAttention(_flash_attention, _suits_flash, padded_attention))
+        return kernels
+    attention = VarlenAttention(_flash_attention, _suits_flash, padded_attention)
+    return replace(kernels, attention=attention)
 
 
 def _attention_on_rows(

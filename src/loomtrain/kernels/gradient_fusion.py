@@ -4,6 +4,8 @@ The gradient that the kernel then gives autograd is an empty tensor, which nothi
 
 All blocks share their compiled graphs, so a graph cannot name the sum that it is to add to. The
 kernel finds the sum by the memory of the weight instead, among those that the buckets offer.
+
+The LM head is in no graph. It is lent its sum directly, and gives autograd no gradient at all.
 """
 
 from collections.abc import Callable, Mapping
@@ -43,6 +45,11 @@ def offer_sums(claims: Mapping[Place, Claim]) -> None:
     _offered.update(claims)
 
 
+def no_sum() -> None:
+    """Be the `Claim` of a weight whose gradient always passes through autograd."""
+    return
+
+
 def withdraw_sums() -> None:
     _offered.clear()
 
@@ -53,3 +60,11 @@ def claim_sum(weight: Tensor) -> GradientSum | None:
     if claim is None:
         return None
     return claim()
+
+
+def add_to_rows(total: Tensor, rows: Tensor, gradients: Tensor) -> None:
+    """Add the gradients of an embedding's rows, which may repeat, to its sum in a fixed order."""
+    if total.is_cpu:
+        total.index_add_(0, rows, gradients.float())
+    else:  # there `index_add_` adds with atomics, and this sorts the rows first
+        total.index_put_((rows,), gradients.float(), accumulate=True)

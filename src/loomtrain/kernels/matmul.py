@@ -1,8 +1,8 @@
-"""The matrix product: torch's, and the CPU's operators, which call ours where it is faster.
+"""The matrix product: torch's, and our operators, which add a weight's gradient to its sum.
 
-On AMD's CPUs with AVX-512, torch's MKL is slow in fp32. Its oneDNN, which serves bf16, generates
-and keeps code for every new number of rows. With AVX2, MKL is behind only where the right factor is
-transposed, as in a forward pass.
+On a CPU, the operators call our own kernel where it is faster. On AMD's CPUs with AVX-512, torch's
+MKL is slow in fp32. Its oneDNN, which serves bf16, generates and keeps code for every new number of
+rows. With AVX2, MKL is behind only where the right factor is transposed, as in a forward pass.
 
 A product is of `left`, (rows, depth), and `right`, (depth, columns). A linear layer takes `x`,
 (tokens, in), and a `weight`, (out, in).
@@ -25,15 +25,28 @@ from loomtrain.kernels.operators import differentiable, operator
 _SMALLEST_WEIGHT = 1 << 15
 _FEWEST_MULTIPLICATIONS = 1 << 22
 
+_AMPERE = 8  # a GPU's major compute capability
+
 
 def torch_mm(left: Tensor, right: Tensor, out: Tensor, add: bool = False) -> Tensor:
     """Write the product to `out`, or add it. `out` may be fp32 for factors in bf16."""
-    if out.dtype != left.dtype:
-        product = left @ right
-        return out.add_(product) if add else out.copy_(product)
-    if add:
-        return out.addmm_(left, right)
-    return torch.mm(left, right, out=out)
+    if out.dtype == left.dtype:
+        if add:
+            return out.addmm_(left, right)
+        return torch.mm(left, right, out=out)
+    if out.is_cuda and _multiplies_into_fp32(out.device):
+        if add:
+            return torch.addmm(out, left, right, out_dtype=out.dtype, out=out)
+        return torch.mm(left, right, out_dtype=out.dtype, out=out)
+    product = left @ right
+    return out.add_(product) if add else out.copy_(product)
+
+
+@cache
+def _multiplies_into_fp32(gpu: torch.device) -> bool:
+    """Whether one call of cuBLAS takes factors in bf16 and gives fp32."""
+    major, _ = torch.cuda.get_device_capability(gpu)
+    return major >= _AMPERE and torch.version.hip is None
 
 
 def torch_weight_gradient(d_out: Tensor, x: Tensor, weight: Tensor) -> Tensor:
@@ -57,6 +70,16 @@ def own_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if bias is None:
         return out
     return out.add_(bias)
+
+
+def gpu_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Do as `own_linear` does, but leave the other two products to torch and its compiler."""
+    if x.dim() != 2 or not (weight.requires_grad and torch.is_grad_enabled()):
+        return functional.linear(x, weight, bias)
+    out = _gpu_linear_operator(x, weight)
+    if bias is None:
+        return out
+    return out + bias
 
 
 # The native kernel.
@@ -134,7 +157,7 @@ def _is_amd() -> bool:
 
 def _native_is_faster(left: Tensor, right: Tensor) -> bool:
     """Choose by the kind of CPU and not by timing, so that a machine always gives the same bits."""
-    if not _is_amd():
+    if not (left.is_cpu and _is_amd()):
         return False
     if left.dtype != torch.float32:
         return True
@@ -204,7 +227,26 @@ def _apply_linear(x: Tensor, weight: Tensor) -> Tensor:
     return _Linear.apply(x, weight)
 
 
+class _GpuLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return functional.linear(x, weight)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, Tensor]:
+        x, weight = ctx.saved_tensors
+        x_needs_gradient, _ = ctx.needs_input_grad
+        d_x = d_out @ weight if x_needs_gradient else None
+        return d_x, own_weight_gradient(d_out, x, weight)
+
+
+def _apply_gpu_linear(x: Tensor, weight: Tensor) -> Tensor:
+    return _GpuLinear.apply(x, weight)
+
+
 _mm_operator = operator("mm", _faster_mm, fake=_no_result, mutates=["out"])
 _product_operator = operator("product", _times_transposed, fake=_empty_result)
 own_weight_gradient = operator("weight_gradient", _weight_gradient, fake=_empty_gradient)
 _linear_operator = differentiable("linear", _apply_linear)
+_gpu_linear_operator = differentiable("gpu_linear", _apply_gpu_linear)

@@ -219,9 +219,10 @@ def _with_mask(kernel: Kernel, mask: Tensor | None, causal: bool) -> _MaskedKern
 
 def _as_rows(tokens: Tensor, rows_and_length: tuple[int, ...]) -> Tensor:
     """View (rows * length, heads, size) as (rows, heads, length, size)."""
-    return tokens.unflatten(0, rows_and_length).transpose(1, 2)
+    return tokens.view(*rows_and_length, *tokens.shape[1:]).transpose(1, 2)
 
 
 def _as_tokens(rows: Tensor) -> Tensor:
     """Turn (rows, heads, length, size) into (rows * length, heads * size)."""
-    return rows.transpose(1, 2).flatten(0, 1).flatten(1)
+    _, heads, _, size = rows.shape
+    return rows.transpose(1, 2).reshape(-1, heads * size)

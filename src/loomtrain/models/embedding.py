@@ -70,6 +70,9 @@ class VocabParallelEmbedding(VocabParallel):
 
     def forward(self, tokens: Tensor) -> Tensor:
         rows, is_here = self.locate(tokens)
+        if self._sparse_gradient_hook is not None and self.tp.size > 1:
+            # Any row serves for another rank's token. A GPU adds to a single one in turn.
+            rows = torch.where(is_here, rows, tokens % len(self.weight))
         x = self._look_up(rows)  # (tokens, hidden)
         if self.pad_id is not None:
             # As in `transformers`, the padding row gets no gradient.

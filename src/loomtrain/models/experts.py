@@ -16,6 +16,7 @@ from loomtrain.kernels import Attend
 from loomtrain.models.base import Block, Model
 from loomtrain.models.context import ModelContext
 from loomtrain.models.decoder import Decoder, DecoderBlock
+from loomtrain.models.expert_rows import ExpertRows
 from loomtrain.models.initializers import matrix_init, residual_init
 from loomtrain.models.layers import ACTIVATIONS, Checkpointable, Dropout, Layer, meta_parameter
 from loomtrain.models.param_spec import Init, ParamSpec, Role, TpSplit
@@ -55,37 +56,45 @@ class Experts(Checkpointable):
         self.activation = ACTIVATIONS[architecture.activation]
         self.dropout = Dropout(architecture.ffn_dropout, context)
         self.grouped_mm = context.kernels.grouped_mm
+        self.group_ends = context.kernels.group_ends
 
     def compute(self, static_shapes: bool, x: Tensor, weights: Tensor, choices: Tensor) -> Tensor:
         """Return each token's weighted sum of its experts' outputs, as (tokens, hidden).
 
         `weights` and `choices` are (tokens, choices).
         """
-        gate = self.gate.stacked()
-        up = self.up.stacked()
-        down = self.down.stacked()
-        local_experts = torch.arange(len(gate), device=x.device)
-        is_chosen = choices[..., None] == local_experts  # (tokens, choices, experts)
-
         if static_shapes:
-            # Every expert computes every token, mostly with a weight of 0. So a choice that is not
-            # among this rank's experts adds nothing.
-            gates = x @ gate  # (experts, tokens, inner)
-            ups = x @ up
-            weight_by_expert = (is_chosen * weights[..., None]).sum(dim=1).T  # (experts, tokens)
-            inner = self.product(gates, ups, weight_by_expert)
-            return torch.einsum("eti,ehi->th", inner, down)
+            return self.on_all_tokens(x, weights, choices)
+        return self.on_chosen_tokens(x, weights, choices)
 
-        # There is a row for each choice. Sorted by expert, each expert's rows lie together.
-        order = choices.flatten().argsort(stable=True)
-        rows_per_expert = is_chosen.sum(dim=(0, 1))
-        token_of_row = order // choices.shape[1]
-        rows = x.index_select(0, token_of_row)  # (rows, hidden)
-        gates = self.grouped_mm(rows, gate.mT, rows_per_expert)  # (rows, inner)
-        ups = self.grouped_mm(rows, up.mT, rows_per_expert)
-        inner = self.product(gates, ups, weights.flatten()[order])
-        outputs = self.grouped_mm(inner, down, rows_per_expert)  # (rows, hidden)
-        return torch.zeros_like(x).index_add_(0, token_of_row, outputs)
+    def on_chosen_tokens(self, x: Tensor, weights: Tensor, choices: Tensor) -> Tensor:
+        """Have each expert compute the tokens that chose it."""
+        gate = self.gate.stacked()
+        ends = self.group_ends(self._is_chosen(choices).sum(dim=(0, 1)), gate)
+        by_expert = ExpertRows(choices)
+
+        rows = by_expert.spread(x)  # (rows, hidden)
+        gates = self.grouped_mm(rows, gate.mT, ends)  # (rows, inner)
+        ups = self.grouped_mm(rows, self.up.stacked().mT, ends)
+        inner = self.product(gates, ups, weights.flatten().index_select(0, by_expert.choice_of_row))
+        outputs = self.grouped_mm(inner, self.down.stacked(), ends)  # (rows, hidden)
+        return by_expert.collect(outputs)
+
+    def on_all_tokens(self, x: Tensor, weights: Tensor, choices: Tensor) -> Tensor:
+        """Have every expert compute every token, mostly with a weight of 0.
+
+        So a choice that is not among this rank's experts adds nothing.
+        """
+        gates = x @ self.gate.stacked()  # (experts, tokens, inner)
+        ups = x @ self.up.stacked()
+        chosen_weights = self._is_chosen(choices) * weights[..., None]
+        inner = self.product(gates, ups, chosen_weights.sum(dim=1).T)
+        return torch.einsum("eti,ehi->th", inner, self.down.stacked())
+
+    def _is_chosen(self, choices: Tensor) -> Tensor:
+        """Return whether each choice is each of this rank's experts: (tokens, choices, experts)."""
+        local_experts = torch.arange(len(self.gate.stacked()), device=choices.device)
+        return choices[..., None] == local_experts
 
     def product(self, gates: Tensor, ups: Tensor, weights: Tensor) -> Tensor:
         inner = self.dropout(self.activation(gates) * ups)
@@ -132,7 +141,7 @@ class SparseMLP(nn.Module):
 
 
 class SparseBlock(DecoderBlock):
-    """A block whose experts run after the compiled halves: their shapes depend on the routes."""
+    """A block whose router and experts run after its halves: routes decide their shapes."""
 
     def post_attention(self, x: Tensor, attended: Tensor) -> Any:
         return self.add_attention(x, attended)

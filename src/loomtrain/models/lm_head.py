@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from loomtrain.data import IGNORE
+from loomtrain.kernels.gradient_fusion import Claim, GradientSum, no_sum
 from loomtrain.models.context import ModelContext
 from loomtrain.models.embedding import BY_TOKEN, VocabParallel, VocabParallelEmbedding
 from loomtrain.models.initializers import head_init
@@ -46,6 +47,7 @@ class VocabParallelLinear(VocabParallel):
         self.kernels = context.kernels
         fitting_rows = self.kernels.logits_per_chunk * self.tp.size // vocab_size
         self.rows_per_chunk = max(_FEWEST_ROWS_PER_CHUNK, fitting_rows)
+        self.borrow_gradient_sum: Claim = no_sum  # the buckets may replace it
 
         self.bias: nn.Parameter | None = None
         if bias:
@@ -125,17 +127,20 @@ class Logits:
     hidden: Tensor  # (this context-parallel rank's positions, hidden)
     output: VocabParallelLinear
 
-    def cross_entropy(self, labels: Tensor) -> tuple[Tensor, Tensor]:
+    def cross_entropy(self, labels: Tensor, is_whole_loss: bool = False) -> tuple[Tensor, Tensor]:
         """Return the summed loss, and how many labels were the argmax.
 
-        Training logs no accuracy, so with gradients on that count is 0.
+        Training logs no accuracy, so with gradients on that count is 0. `is_whole_loss` promises
+        that the backward pass will start from this very sum, with no factor.
         """
         if not torch.is_grad_enabled():
             losses, hits = self.label_losses(labels)
             return losses.sum(), hits
         output = self.output
         local_labels = output.cp.local_tokens(labels)
-        total = _CrossEntropy.apply(self.hidden, output.weight, output.bias, local_labels, output)
+        total = _CrossEntropy.apply(
+            self.hidden, output.weight, output.bias, local_labels, output, is_whole_loss
+        )
         if output.cp.size > 1:
             total = output.cp.all_gather_for_loss(total[None]).sum()
         return total, labels.new_zeros(())
@@ -183,13 +188,16 @@ class _Gradients:
     """The loss's gradients for the hidden states, the weight and the bias, made chunk by chunk.
 
     Those of the weight and the bias are summed in fp32. They stay None for a frozen parameter.
+    If they `are_final`, and so need no further factor, the weight's may go straight to its sum.
     """
 
-    def __init__(self, hidden: Tensor, output: VocabParallelLinear) -> None:
+    def __init__(self, hidden: Tensor, output: VocabParallelLinear, are_final: bool) -> None:
         self.hidden = hidden
         self.output = output
+        self.are_final = are_final
         self.d_hidden = torch.empty_like(hidden)
-        self.d_weight: Tensor | None = None
+        self.d_weight: Tensor | None = None  # for autograd
+        self.weight_sum: Tensor | None = None  # that same tensor, or the step's sum
         self.d_bias: Tensor | None = None
         if output.bias is not None and output.bias.requires_grad:
             self.d_bias = hidden.new_zeros(len(output.weight), dtype=torch.float32)
@@ -207,11 +215,17 @@ class _Gradients:
         if not weight.requires_grad:
             return
         scaled_hidden = (self.hidden[chunk] * scale).to(slopes.dtype)
-        if self.d_weight is None:  # the first chunk writes it, which spares filling it with zeros
-            self.d_weight = torch.empty_like(weight, dtype=torch.float32)
-            mm(slopes.T, scaled_hidden, self.d_weight)
-        else:
-            mm(slopes.T, scaled_hidden, self.d_weight, add=True)
+        is_started = True
+        if self.weight_sum is None:
+            self.weight_sum, is_started = self._find_weight_sum()
+        mm(slopes.T, scaled_hidden, self.weight_sum, add=is_started)
+
+    def _find_weight_sum(self) -> GradientSum:
+        borrowed = self.output.borrow_gradient_sum() if self.are_final else None
+        if borrowed is not None:
+            return borrowed
+        self.d_weight = torch.empty_like(self.output.weight, dtype=torch.float32)
+        return GradientSum(self.d_weight, is_started=False)  # which spares filling it with zeros
 
     def as_tuple(self) -> tuple[Tensor | None, ...]:
         return self.d_hidden, self.d_weight, self.d_bias
@@ -236,8 +250,9 @@ class _CrossEntropy(torch.autograd.Function):
         bias: Tensor | None,
         labels: Tensor,
         output: VocabParallelLinear,
+        is_whole_loss: bool,
     ) -> Tensor:
-        gradients = _Gradients(hidden, output)
+        gradients = _Gradients(hidden, output, are_final=is_whole_loss)
 
         # A function, so that one chunk's logits are freed before the next chunk's are made.
         def losses_of(chunk: slice) -> Tensor:
@@ -247,6 +262,7 @@ class _CrossEntropy(torch.autograd.Function):
 
         total = torch.cat([losses_of(chunk) for chunk in _chunks(hidden, output)]).sum()
         ctx.gradients = gradients.as_tuple()
+        ctx.are_final = gradients.are_final
         return total
 
     @staticmethod
@@ -254,9 +270,9 @@ class _CrossEntropy(torch.autograd.Function):
         gradients = ctx.gradients
         ctx.gradients = None  # the graph may outlive this pass
         for gradient in gradients:
-            if gradient is not None:
+            if gradient is not None and not ctx.are_final:
                 gradient.mul_(d_total)
-        return *gradients, None, None
+        return *gradients, None, None, None
 
 
 class _LogProbabilities(torch.autograd.Function):
@@ -285,7 +301,7 @@ class _LogProbabilities(torch.autograd.Function):
     def backward(ctx: Any, d_log_probabilities: Tensor) -> tuple[Tensor | None, ...]:
         hidden, labels = ctx.saved_tensors
         output = ctx.output
-        gradients = _Gradients(hidden, output)
+        gradients = _Gradients(hidden, output, are_final=True)
         for chunk in _chunks(hidden, output):
             d_losses = -d_log_probabilities[chunk, None]
             gradients.add(chunk, _softmax_of(chunk, hidden, labels, output), d_losses)

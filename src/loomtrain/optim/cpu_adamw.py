@@ -36,7 +36,8 @@ class _KernelArguments(ctypes.Structure):
 class CpuAdamW(ShardedOptimizer):
     """Scales the gradient, updates the master, rounds it to bf16 and takes its norm, at once."""
 
-    is_one_pass = True
+    scales_in_passing = True
+    rounds_in_passing = True
 
     def __init__(self, buckets: list[Bucket], settings: Hyperparameters) -> None:
         groups = param_groups(buckets, settings.weight_decay)

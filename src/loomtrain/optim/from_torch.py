@@ -29,8 +29,14 @@ class TorchOptimizer(ShardedOptimizer):
         groups = param_groups(buckets, settings.weight_decay)
         super().__init__(buckets, torch_class(groups, settings.lr, **arguments))
         self.is_fused = settings.fused
+        on_gpu = all(bucket.master.is_cuda for bucket in buckets)
+        self.scales_in_passing = self.is_fused and on_gpu
 
     def _update(self, skip: Skip) -> None:
+        if self.scales_in_passing:
+            # torch's fused kernels divide each gradient by this attribute as they read it.
+            divisor = None if self._pending_scale is None else self._pending_scale.reciprocal()
+            self.torch_optimizer.grad_scale = divisor  # type: ignore[attr-defined]
         if self.is_fused:
             # torch's fused kernels look for this attribute, and skip the step by themselves. So
             # the host need not wait for the loss.

@@ -48,8 +48,9 @@ class ShardedOptimizer(ABC):
     callbacks find what they expect.
     """
 
-    # Whether `_update` scales the gradients and rounds the weights in its own pass over memory.
-    is_one_pass = False
+    # What else `_update` does in its own pass over memory.
+    scales_in_passing = False  # the gradients, by `_pending_scale`
+    rounds_in_passing = False  # the masters, into the model's weights
 
     def __init__(self, buckets: list[Bucket], torch_optimizer: torch.optim.Optimizer) -> None:
         self.buckets = buckets
@@ -78,7 +79,7 @@ class ShardedOptimizer(ABC):
         for bucket in self.buckets:
             bucket.master.grad = bucket.gradients[bucket.owned]
         self._pending_scale = grad_scale
-        if not self.is_one_pass:
+        if not self.scales_in_passing:
             self.scale_gradients()
 
         if on_gradients is not None:
@@ -86,7 +87,7 @@ class ShardedOptimizer(ABC):
         self._update(skip)
 
         self._pending_scale = None
-        if not self.is_one_pass:
+        if not self.rounds_in_passing:
             for bucket in self.buckets:
                 bucket.round_master()
 

@@ -60,6 +60,7 @@ class Bucket:
         self.replicas = shards[0].replicas
         self.trainable = shards[0].trainable
 
+        self._shapes = [torch.Size(shape_of_slices(shard.slices)) for shard in shards]
         self.starts = []  # of the shards
         end = 0
         for shard in shards:
@@ -90,11 +91,12 @@ class Bucket:
 
     def views(self, flat: Tensor) -> list[Tensor]:
         """Return each shard's part of a tensor that is laid out as `weights` is, in its shape."""
-        views = []
-        for shard, start in zip(self.shards, self.starts, strict=True):
-            elements = flat[start : start + shard.size]
-            views.append(elements.view(shape_of_slices(shard.slices)))
-        return views
+        return [self.view(flat, index) for index in range(len(self.shards))]
+
+    def view(self, flat: Tensor, shard_index: int) -> Tensor:
+        start = self.starts[shard_index]
+        shape = self._shapes[shard_index]
+        return flat[start : start + shape.numel()].view(shape)
 
     @property
     def is_first_replica(self) -> bool:

@@ -36,6 +36,7 @@ class Buckets:
         self.all = self._create_buckets(shards, dtype, zero1)
         self.trainable = [bucket for bucket in self.all if bucket.trainable]
 
+        self._is_in_step = False
         self._accumulators: list[GradientAccumulator] = []
         self._claims: dict[gradient_fusion.Place, gradient_fusion.Claim] = {}
         self._gradients_per_micro_batch: Counter[Bucket] = Counter()
@@ -47,6 +48,7 @@ class Buckets:
                 self._register_hooks(bucket)
 
     def start_step(self, micro_batches: int) -> None:
+        self._is_in_step = True
         for accumulator in self._accumulators:
             accumulator.start_step()
         gradient_fusion.offer_sums(self._claims)
@@ -57,6 +59,7 @@ class Buckets:
 
     def finish_grad_sync(self) -> None:
         """Leave in each bucket's `gradients[owned]` the sum over all micro-batches and ranks."""
+        self._is_in_step = False
         gradient_fusion.withdraw_sums()
         for accumulator in self._accumulators:
             accumulator.finish_step()
@@ -101,7 +104,7 @@ class Buckets:
         filled_size: Counter[Hashable] = Counter()
         for shard in reversed(shards):
             kind = self._kind(shard)
-            if kind not in filling or filled_size[kind] + shard.size > _BUCKET_SIZE:
+            if kind not in filling or filled_size[kind] + shard.size > self._capacity():
                 filling[kind] = []
                 filled_size[kind] = 0
                 all_contents.append(filling[kind])
@@ -112,6 +115,10 @@ class Buckets:
         place_in_model = {shard.name: index for index, shard in enumerate(shards)}
         all_contents.sort(key=lambda contents: place_in_model[contents[-1].name], reverse=True)
         return all_contents
+
+    def _capacity(self) -> float:
+        """Return how many elements fill a bucket."""
+        return _BUCKET_SIZE
 
     def _kind(self, shard: Shard) -> Hashable:
         """Return what shards must have in common to share a bucket."""
@@ -156,6 +163,19 @@ class Buckets:
             if self.mesh.device.kernels.fuses_gradients and len(shard.holders) == 1:
                 place = gradient_fusion.place_of(parameter)
                 self._claims[place] = partial(accumulator.claim, parameter)
+            self._lend_to_lm_head(shard, partial(accumulator.lend, parameter))
+
+    def _lend_to_lm_head(self, shard: Shard, lend: gradient_fusion.Claim) -> None:
+        """If the shard is the LM head's weight, let the head add to its sum."""
+        if not self.mesh.device.kernels.fuses_all_gradients:
+            return
+        for module, attribute in shard.holders:
+            if isinstance(module, VocabParallelLinear) and attribute == "weight":
+                module.borrow_gradient_sum = partial(self._only_in_a_step, lend)
+
+    def _only_in_a_step(self, lend: gradient_fusion.Claim) -> gradient_fusion.GradientSum | None:
+        # The head adds in its forward pass, and a callback may run one between steps.
+        return lend() if self._is_in_step else None
 
     def _sparse_embeddings(self, shard: Shard) -> list[VocabParallelEmbedding]:
         """Return the holders of a shard that give the gradients of single rows."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from loomtrain.collectives.group import Group
 from loomtrain.data.transfer import to_device
 from loomtrain.models.context import ExpertParallel, RunExperts
+from loomtrain.models.expert_rows import ExpertRows
 from loomtrain.parallel.mesh import Mesh
 from loomtrain.parallel.tokens import GroupOfTokens, with_gradient
 
@@ -34,23 +35,22 @@ class AllToAllExperts(ExpertParallel):
     def run(
         self, local_experts: RunExperts, experts: int, x: Tensor, weights: Tensor, choices: Tensor
     ) -> Tensor:
-        # There is a row for each choice. Sorted by expert, the rows for each rank lie together.
+        by_expert = ExpertRows(choices)  # so the rows for each rank lie together too
         experts_per_rank = experts // self.group.size
-        order = choices.flatten().argsort(stable=True)
         sent, received = self._count_rows(rank_of_choice=choices // experts_per_rank)
         dispatch = partial(all_to_all, self.group, sent, received)
         combine = partial(all_to_all, self.group, received, sent)
 
-        token_of_row = order // choices.shape[1]
         local_choices = choices % experts_per_rank  # as the receiving rank numbers its experts
-        routes = torch.stack([weights.flatten(), local_choices.flatten()], dim=1)[order]
+        routes = torch.stack([weights.flatten(), local_choices.flatten()], dim=1)
+        routes = routes.index_select(0, by_expert.choice_of_row)
         routes = with_gradient(routes, forward=dispatch, backward=combine)
         weights, choices = routes.chunk(2, dim=1)  # both (received rows, 1)
-        rows = with_gradient(x.index_select(0, token_of_row), forward=dispatch, backward=combine)
+        rows = with_gradient(by_expert.spread(x), forward=dispatch, backward=combine)
 
         rows = local_experts(rows, weights, choices.detach().long())
         rows = with_gradient(rows, forward=combine, backward=dispatch)
-        return torch.zeros_like(x).index_add_(0, token_of_row, rows)
+        return by_expert.collect(rows)
 
     def _count_rows(self, rank_of_choice: Tensor) -> tuple[list[int], list[int]]:
         """Return how many rows this rank sends to each rank, and how many it receives from each."""

@@ -5,8 +5,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from loomtrain.kernels.gradient_fusion import GradientSum
+from loomtrain.kernels.gradient_fusion import GradientSum, add_to_rows
 from loomtrain.utils import torch_private
+
+
+def must_pass_through_autograd(parameter: Tensor) -> bool:
+    """Whether something would read the parameter's gradient on its way to the sum."""
+    return torch_private.has_gradient_hooks(parameter) or torch.is_anomaly_enabled()
 
 
 class GradientAccumulator:
@@ -28,31 +33,37 @@ class GradientAccumulator:
         if not self._is_started:  # a short batch left this rank no example
             self.total.zero_()
 
+    def lend(self, parameter: Tensor) -> GradientSum | None:
+        """Let a layer add a gradient to the sum itself. It then gives autograd none."""
+        if must_pass_through_autograd(parameter):
+            return None
+        gradient_sum = GradientSum(self.total, self._is_started)
+        self._is_started = True
+        return gradient_sum
+
     def claim(self, parameter: Tensor) -> GradientSum | None:
-        """Let a kernel add the gradient to the sum itself: see kernels/gradient_fusion.py."""
-        if torch_private.has_gradient_hooks(parameter) or torch.is_anomaly_enabled():
-            return None  # both would read the empty gradient
-        is_started = self._is_started or self._is_claimed
-        self._is_claimed = True
-        return GradientSum(self.total, is_started)
+        """Do as `lend` does, for a kernel that gives autograd an empty tensor."""
+        gradient_sum = self.lend(parameter)
+        self._is_claimed = gradient_sum is not None
+        return gradient_sum
 
     def add(self, parameter: Tensor) -> None:
-        """Take the gradient that autograd has just left on the parameter."""
-        assert parameter.grad is not None
-        if self._is_claimed:
+        """Take the gradient that autograd has just left on the parameter, if it has left one."""
+        gradient = parameter.grad
+        if gradient is None or self._is_claimed:
             self._is_claimed = False
         elif self._is_started:
-            self.total += parameter.grad
+            self.total += gradient
         else:
-            self.total.copy_(parameter.grad)
+            self.total.copy_(gradient)
+            self._is_started = True
         parameter.grad = None
-        self._is_started = True
         self.on_arrival()
 
     def add_rows(self, rows: Tensor, gradients: Tensor) -> None:
         """Take the gradients of some rows of an embedding."""
         if not self._is_started:
             self.total.zero_()
-        self.total.index_add_(0, rows, gradients.float())
+        add_to_rows(self.total, rows, gradients)
         self._is_started = True
         self.on_arrival()

@@ -3,14 +3,19 @@
 Buckets end where a unit does: the embedding, a block or the head. Hooks around the units, outside
 the compiled halves, reduce the gradients of the unit that has just run and gather the weights of
 the next. All ranks of a data group must therefore run the same passes.
+
+On a device that wants few and large collectives, a unit's matrices share one bucket. Vectors, such
+as norms and biases, are too small to be worth any collective in a pass, and stay as under ZeRO-1.
 """
 
+import math
 from collections.abc import Hashable
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from loomtrain.kernels import gradient_fusion
 from loomtrain.models.base import Block, Model
 from loomtrain.parallel.bucket import Bucket
 from loomtrain.parallel.data_parallel import Buckets
@@ -59,6 +64,7 @@ class ShardedBuckets(Buckets):
         decay_norms: bool,
     ) -> None:
         self.zero_stage = zero_stage
+        self._few_collectives = mesh.device.capabilities.few_large_collectives
         units = model.units(layer for stage in stages for layer in stage)
         self._unit_of: dict[nn.Module, Unit] = {}
         for unit in units:
@@ -68,6 +74,10 @@ class ShardedBuckets(Buckets):
         self._with_sharded_gradients = [
             bucket for bucket in self.trainable if isinstance(bucket, Zero2Bucket)
         ]
+        self._gradients_of: dict[Unit, list[Zero2Bucket]] = {unit: [] for unit in units}
+        for sharded in self._with_sharded_gradients:
+            for unit in self._users(sharded.shards[0]):
+                self._gradients_of[unit].append(sharded)
         self._weights_of: dict[Unit, list[Zero3Bucket]] = {unit: [] for unit in units}
         for bucket in self.all:
             if isinstance(bucket, Zero3Bucket):
@@ -78,10 +88,14 @@ class ShardedBuckets(Buckets):
         dense = next(bucket for bucket in self.all if bucket.data is mesh.dense.zero)
         self._works_ahead = dense.collectives is not None and dense.collectives.overlaps
         self._gathered: list[Zero3Bucket] = []
+        self._filling: list[
+            Zero2Bucket
+        ] = []  # those that may have got gradients since the last move
         self._reducing: list[Zero2Bucket] = []
 
         for sharing in self._units_that_share_a_buffer(model, units):
             self._place_in_one_buffer(sharing)
+        self._claims_of = {unit: self._claims | self._sharded_claims(unit) for unit in units}
         for stage in stages:
             self._hook_units(model.units(stage), ends_with_head=model.last_layer in stage)
 
@@ -91,6 +105,7 @@ class ShardedBuckets(Buckets):
             bucket.gradients.zero_()
 
     def finish_grad_sync(self) -> None:
+        self._filling = self._with_sharded_gradients
         self._move_on(needed=[], prefetched=[])
         super().finish_grad_sync()
 
@@ -122,6 +137,10 @@ class ShardedBuckets(Buckets):
         if self._works_ahead and next_unit is not None:
             prefetched = self._weights_of[next_unit]
         self._move_on(self._weights_of[unit], prefetched)
+        self._filling = self._gradients_of[unit]
+        if self._is_in_step:
+            # One unit's at a time, since under ZeRO-3 other units' weights take the same places.
+            gradient_fusion.offer_sums(self._claims_of[unit])
 
     def _move_on(self, needed: list[Zero3Bucket], prefetched: list[Zero3Bucket]) -> None:
         """Reduce the gradients made so far, and hold the weights of only those buckets."""
@@ -137,7 +156,7 @@ class ShardedBuckets(Buckets):
         # The gathers start first, since a GPU runs a group's collectives one after another.
         for weights in wanted:
             weights.start_gather()
-        self._reducing = [bucket for bucket in self._with_sharded_gradients if bucket.has_gradients]
+        self._reducing = [bucket for bucket in self._filling if bucket.has_gradients]
         for bucket in self._reducing:
             bucket.start_reduction()
             if not self._works_ahead:
@@ -190,11 +209,21 @@ class ShardedBuckets(Buckets):
 
     # How the buckets differ from those of ZeRO-1.
 
+    def _capacity(self) -> float:
+        return math.inf if self._few_collectives else super()._capacity()
+
+    def _stays_whole(self, shard: Shard) -> bool:
+        return self._few_collectives and len(shard.shape) == 1
+
     def _kind(self, shard: Shard) -> Hashable:
+        if self._stays_whole(shard):
+            return super()._kind(shard)
         return super()._kind(shard), self._users(shard)
 
     def _bucket_class(self, shard: Shard) -> type[Bucket]:
         if shard.data.size == 1:  # experts may have no ranks to be sharded across
+            return Bucket
+        if self._stays_whole(shard):
             return Bucket
         if self.zero_stage == 3:
             return Zero3Bucket
@@ -208,3 +237,16 @@ class ShardedBuckets(Buckets):
         for index, shard in enumerate(bucket.shards):
             for embedding in self._sparse_embeddings(shard):
                 embedding.register_sparse_gradient_hook(partial(bucket.keep_rows, index))
+            self._lend_to_lm_head(shard, partial(bucket.lend, index))
+
+    def _sharded_claims(self, unit: Unit) -> dict[gradient_fusion.Place, gradient_fusion.Claim]:
+        """Return how kernels find the sums of a unit's weights. Those must have been placed."""
+        claims: dict[gradient_fusion.Place, gradient_fusion.Claim] = {}
+        if not self.mesh.device.kernels.fuses_all_gradients:
+            return claims
+        for bucket in self._gradients_of[unit]:
+            for index, shard in enumerate(bucket.shards):
+                if len(shard.holders) == 1:
+                    place = gradient_fusion.place_of(bucket.view(bucket.weights, index))
+                    claims[place] = partial(bucket.claim, index)
+        return claims

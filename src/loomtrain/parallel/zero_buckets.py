@@ -6,7 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from loomtrain.collectives.backends import Collectives
+from loomtrain.kernels.gradient_fusion import GradientSum, add_to_rows
 from loomtrain.parallel.bucket import Bucket, Wait
+from loomtrain.parallel.gradient_accumulator import must_pass_through_autograd
 from loomtrain.parallel.sharding import shape_of_slices
 
 
@@ -23,23 +25,39 @@ class Zero2Bucket(Bucket):
     """
 
     collectives: Collectives
+    _whole: Tensor | None  # one pass's gradients in fp32, laid out as the weights are
 
     def _allocate(self, dtype: torch.dtype) -> None:
         self.span = self.partition
         self.owned = slice(0, self.partition_size)
         gradients_size = self.partition_size if self.trainable else 0
         self.gradients = torch.zeros(gradients_size, device=self.mesh.device.torch_device)
-        self._row_gradients: list[_RowGradients] = []
+        self._forget_pass()
         self._allocate_weights(dtype)
 
     def keep_rows(self, shard_index: int, rows: Tensor, gradients: Tensor) -> None:
         """Keep the gradients of some rows of an embedding until the next reduction."""
         self._row_gradients.append(_RowGradients(shard_index, rows, gradients))
 
+    def lend(self, shard_index: int) -> GradientSum | None:
+        """Let a layer write a shard's gradient of this pass itself. It then gives autograd none."""
+        if must_pass_through_autograd(self.parameters[shard_index]):
+            return None
+        is_started = shard_index in self._lent
+        self._lent.add(shard_index)
+        return GradientSum(self.view(self._whole_gradient(), shard_index), is_started)
+
+    def claim(self, shard_index: int) -> GradientSum | None:
+        """Do as `lend` does, for a kernel that gives autograd an empty tensor."""
+        gradient_sum = self.lend(shard_index)
+        if gradient_sum is not None:
+            self._claimed.add(shard_index)
+        return gradient_sum
+
     @property
     def has_gradients(self) -> bool:
         """Whether a backward pass has left gradients that are yet to be reduced."""
-        if self._row_gradients:
+        if self._row_gradients or self._lent:
             return True
         return any(parameter.grad is not None for parameter in self.parameters)
 
@@ -58,8 +76,8 @@ class Zero2Bucket(Bucket):
         """Remove the last pass's gradients, and return them laid out as the weights are."""
         flat = self._flatten_dense_gradients()
         for shard_index, rows, gradients in self._row_gradients:
-            self.views(flat)[shard_index].index_add_(0, rows, gradients.float())
-        self._row_gradients.clear()
+            add_to_rows(self.view(flat, shard_index), rows, gradients)
+        self._forget_pass()
         for parameter in self.parameters:
             parameter.grad = None
         return flat
@@ -67,19 +85,35 @@ class Zero2Bucket(Bucket):
     def _flatten_dense_gradients(self) -> Tensor:
         """Return the parameters' gradients end to end in fp32, with zeros where there is none."""
         first = self.parameters[0].grad
-        if first is not None and first.numel() == self.size:
+        if self._whole is None and first is not None and first.numel() == self.size:
             return first.float().reshape(-1)  # a large matrix fills the bucket, and is not copied
 
-        flat = self.gradients.new_empty(self.size)
+        flat = self._whole_gradient()
         stops = [*self.starts[1:], self.size]
-        for parameter, start, stop in zip(self.parameters, self.starts, stops, strict=True):
-            filled = start
-            if parameter.grad is not None:
-                filled += parameter.numel()
-                flat[start:filled] = parameter.grad.flatten()
+        for index, (start, stop) in enumerate(zip(self.starts, stops, strict=True)):
+            parameter = self.parameters[index]
+            gradient = None if index in self._claimed else parameter.grad
+            filled = start + parameter.numel()
+            if gradient is None and index not in self._lent:
+                filled = start
+            elif gradient is not None and index in self._lent:
+                flat[start:filled].add_(gradient.flatten())
+            elif gradient is not None:
+                flat[start:filled] = gradient.flatten()
             if filled < stop:
                 flat[filled:stop].zero_()
         return flat
+
+    def _whole_gradient(self) -> Tensor:
+        if self._whole is None:
+            self._whole = self.gradients.new_empty(self.size)
+        return self._whole
+
+    def _forget_pass(self) -> None:
+        self._row_gradients: list[_RowGradients] = []
+        self._whole = None
+        self._lent: set[int] = set()  # the shards whose part of `_whole` has been written
+        self._claimed: set[int] = set()  # those of them whose `grad` is an empty tensor
 
 
 class Zero3Bucket(Zero2Bucket):
