@@ -11,6 +11,7 @@ from torch import Tensor
 from loomtrain.compilation.cache import GraphCache
 from loomtrain.compilation.cache_key import cache_for, has_uneven_shards
 from loomtrain.compilation.regions import Region, RegionFunction, compile_region, wrap_regions
+from loomtrain.compilation.replay import Replays
 from loomtrain.config import Config
 from loomtrain.data.batch import BatchShape
 from loomtrain.models import Model
@@ -58,16 +59,24 @@ class Compiler:
 
         # All blocks get one backend, or torch would trace each of them anew.
         self._backend: Callable[..., Any] | None = None
-        if mesh.device.compile_backend and self._tp_group.size > 1:
-            self._backend = torch_private.watched_backend(mesh.device.compile_backend, self._agree)
+        self._replays = Replays()
+        backend_name = mesh.device.compile_backend
+        if backend_name and (self._uses_cache or self._tp_group.size > 1):
+            self._backend = torch_private.watched_backend(backend_name, self._agree)
+            if self._uses_cache:
+                self._backend = self._replays.watching(self._backend)
 
         self._compiled: dict[RegionFunction, RegionFunction] = {}
         self._modes_met: set[tuple[str, bool]] = set()  # a region, with gradients or without
         self._is_first_call = True  # of the mode that is running
 
     def __call__(self, region: Region, eager: RegionFunction, *inputs: Tensor) -> Any:
-        if not self.works:
+        if not self.works or not region.has_graph_for(inputs):
             return eager(*inputs)
+        replayed = self._replays.replay(eager, inputs)
+        if replayed is not None:
+            return replayed
+
         compiled = self._compiled_form(eager)
         mode = (region.name, torch.is_grad_enabled())
         self._is_first_call = mode not in self._modes_met
@@ -79,9 +88,14 @@ class Compiler:
         except torch_private.compiler_error() as error:
             self._give_up(error)
             return eager(*inputs)
+        self._replays.learn(eager, inputs, result)
         if self._publishes:
             self._publish_new_graphs()
         return result
+
+    def expect_changes(self) -> None:
+        """Have torch.compile check every call, since a user's code may change the model."""
+        self._replays.stop()
 
     def _compiled_form(self, eager: RegionFunction) -> RegionFunction:
         if not self._compiled and self._uses_cache:
