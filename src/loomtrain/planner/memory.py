@@ -12,6 +12,7 @@ from loomtrain.parallel.pipeline_schedule import passes
 from loomtrain.planner.choice import Choice, layers_of_rank
 from loomtrain.planner.parameters import Count, RankParameters
 from loomtrain.planner.trace import Tracer
+from loomtrain.specs.chips.rates import Hardware
 
 FP32_BYTES = 4
 
@@ -48,8 +49,9 @@ class _State(NamedTuple):
 
 
 class _Unreduced(NamedTuple):
-    """The bytes of whole gradients that wait to be reduced, in two parts' backward passes."""
+    """The bytes of whole gradients that wait to be reduced, in each part's backward pass."""
 
+    in_the_head: int
     in_a_block: int
     in_the_embedding: int
 
@@ -74,7 +76,7 @@ class MemoryModel:
     spec: RunSpec
     choice: Choice
     itemsize: int  # the bytes of a weight or an activation
-    on_cpu: bool
+    hardware: Hardware
 
     def without_activations(self, parameters: RankParameters) -> Memory:
         """Return the memory of a rank's state, which takes no tracing."""
@@ -90,7 +92,7 @@ class MemoryModel:
     def with_activations(self, pp_rank: int, parameters: RankParameters, tracer: Tracer) -> Memory:
         kept = self._most_kept(pp_rank, tracer)
         short_lived = self._short_lived(pp_rank, parameters, tracer)
-        if self.on_cpu:
+        if self.hardware.is_cpu:
             short_lived *= _HEAP_FOR_SHORT_LIVED
             if not self.spec.config.compile.enabled:
                 kept *= _HEAP_FOR_UNCOMPILED
@@ -129,7 +131,7 @@ class MemoryModel:
             return 0
         block = parameters.largest_block.held
         end = max(parameters.embed.held, parameters.head.held) + parameters.tied.held
-        if self.on_cpu:
+        if self.hardware.is_cpu:
             return self.itemsize * max(block, end)
         # Transfers overlap with arithmetic, so two blocks and an end are whole at once.
         return self.itemsize * (2 * block + end)
@@ -170,27 +172,41 @@ class MemoryModel:
         # A block's gradients are as large for any micro-batch. The rest grows with it.
         gradients = self.itemsize * parameters.largest_block.trained
         block = min(traced, gradients) + max(0, traced - gradients) * self._examples
-        if layout.pp == 1:  # the head's gradient of a tied weight waits for the embedding's
+        if layout.pp == 1 and not self.hardware.is_gpu:
+            # The head's gradient of a tied weight waits for the embedding's.
             block += self.itemsize * parameters.tied.trained
         head = ends.head.peak if parameters.is_last else 0
         embed = ends.embed.peak if parameters.is_first else 0
 
         unreduced = self._unreduced_gradients(parameters)
-        return max(block + unreduced.in_a_block, head, embed + unreduced.in_the_embedding)
+        return max(
+            head + unreduced.in_the_head,
+            block + unreduced.in_a_block,
+            embed + unreduced.in_the_embedding,
+        )
 
     def _unreduced_gradients(self, parameters: RankParameters) -> _Unreduced:
         """Return what ZeRO-2 and ZeRO-3 have yet to reduce."""
         if self.choice.zero_stage < 2 or self._zero_ranks(experts=False) == 1:
-            return _Unreduced(in_a_block=0, in_the_embedding=0)
+            return _Unreduced(in_the_head=0, in_a_block=0, in_the_embedding=0)
         block = parameters.largest_block.trained
         head = parameters.whole_head.trained
         embed = parameters.whole_embed.trained
-        if self.on_cpu:
+        if self.hardware.is_cpu:
             return _Unreduced(
-                in_a_block=(self.itemsize + FP32_BYTES) * block, in_the_embedding=FP32_BYTES * embed
+                in_the_head=0,
+                in_a_block=(self.itemsize + FP32_BYTES) * block,
+                in_the_embedding=FP32_BYTES * embed,
             )
         # A reduction goes on beside the next part's backward pass.
+        if self.hardware.is_gpu:  # where the products write their gradients in fp32 at once
+            return _Unreduced(
+                in_the_head=FP32_BYTES * head,
+                in_a_block=FP32_BYTES * (block + max(block, head)),
+                in_the_embedding=FP32_BYTES * embed,
+            )
         return _Unreduced(
+            in_the_head=0,
             in_a_block=self.itemsize * block + FP32_BYTES * max(2 * block, head),
             in_the_embedding=FP32_BYTES * (embed + block),
         )

@@ -62,7 +62,7 @@ class Planner:
 
         device = tracing_device(spec.config, hardware)
         self.dtype = device.dtype_for(spec.config)
-        self._tracer = Tracer(spec, device, hardware.portable)
+        self._tracer = Tracer(spec, device, hardware)
         self._counter = ParameterCounter(spec, device)
 
     def with_hardware(self, hardware: Hardware) -> "Planner":
@@ -115,7 +115,7 @@ class Planner:
         return HEADROOM * self.hardware.memory
 
     def _memory_model(self, choice: Choice) -> MemoryModel:
-        return MemoryModel(self.spec, choice, self.dtype.itemsize, self.hardware.is_cpu)
+        return MemoryModel(self.spec, choice, self.dtype.itemsize, self.hardware)
 
     # The search.
 

@@ -26,6 +26,12 @@ _EAGER_BLOCK = 2.2e-3
 _RECOMPUTED_BLOCK_FACTOR = 1.3
 _REST_OF_MICRO_BATCH = 2.5e-3
 _REST_OF_STEP = 3e-3
+# On a GPU the host also launches kernels and collectives. These are what each adds to a block.
+_GPU_BLOCK = 0.3e-3
+_GPU_ZERO = {2: 0.3e-3, 3: 0.6e-3}  # by its stage
+_GPU_COLLECTIVE = 0.2e-3  # of tensor, context or expert parallelism
+_GPU_EXPERTS = 2.5e-3
+_GPU_RECOMPUTED_BLOCK_FACTOR = 2.0
 
 # On a CPU, experts exchange their tokens through gloo's sockets, whose threads wait for a core.
 _GLOO_LATENCY = 2e-3
@@ -110,11 +116,28 @@ class TimeModel:
         return seconds
 
     def _python(self, parameters: RankParameters) -> float:
+        if self.hardware.is_gpu:
+            return parameters.layers * self._python_in_gpu_block(parameters) + _REST_OF_MICRO_BATCH
         is_compiled = self.spec.config.compile.enabled and parameters.experts.held == 0
         seconds = parameters.layers * (_COMPILED_BLOCK if is_compiled else _EAGER_BLOCK)
         if self._recomputes_blocks:
             seconds *= _RECOMPUTED_BLOCK_FACTOR
         return seconds + _REST_OF_MICRO_BATCH
+
+    def _python_in_gpu_block(self, parameters: RankParameters) -> float:
+        layout = self.choice.layout
+        seconds = _COMPILED_BLOCK if self.spec.config.compile.enabled else _EAGER_BLOCK
+        seconds += _GPU_BLOCK
+        if parameters.experts.held > 0:
+            seconds += _GPU_EXPERTS
+        for ranks, collectives in ((layout.tp, 10), (layout.cp, 4), (layout.ep, 7)):
+            if ranks > 1:
+                seconds += collectives * _GPU_COLLECTIVE
+        if self._recomputes_blocks:
+            seconds *= _GPU_RECOMPUTED_BLOCK_FACTOR
+        if layout.zero_ranks() > 1:
+            seconds += _GPU_ZERO.get(self.choice.zero_stage, 0)
+        return seconds
 
     # Arithmetic.
 
@@ -189,6 +212,8 @@ class TimeModel:
         weights = parameters.blocks + parameters.experts + parameters.whole_head
         reading = 4 * self.itemsize * weights.held
         accumulating = 2 * (self.itemsize + FP32_BYTES) * weights.trained
+        if self.hardware.is_gpu:  # its products add to the sums themselves, but for the experts'
+            accumulating -= 2 * self.itemsize * (weights.trained - parameters.experts.trained)
         return reading + accumulating
 
     def _logits(self, parameters: RankParameters) -> _Work:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from loomtrain.compilation.regions import Region, wrap_regions
+from loomtrain.compilation.regions import LOSS, Region, wrap_regions
 from loomtrain.config import Config
 from loomtrain.config.schema import Compile
 from loomtrain.data import MicroBatch
@@ -20,6 +20,8 @@ from loomtrain.engine.fake_rank import fake_batch, fake_run, fake_shards, layer_
 from loomtrain.engine.rank import RankRun
 from loomtrain.engine.spec import RunSpec
 from loomtrain.kernels import Attend, Kernels
+from loomtrain.kernels.cuda import cuda_kernels
+from loomtrain.kernels.matmul import own_mm
 from loomtrain.kernels.sdpa import sdpa, sdpa_attention
 from loomtrain.planner.choice import CUTS, MICRO_BATCH, RECOMPUTE, with_settings
 from loomtrain.specs.chips.rates import Hardware
@@ -40,7 +42,11 @@ def tracing_device(config: Config, hardware: Hardware) -> RankDevice:
     if hardware.is_cpu:
         return cpu
     # An accelerator's attention never holds the scores, and its dropout keeps a boolean mask.
-    kernels = Kernels(attention=_fused_attention, dropout=cpu.kernels.dropout)
+    kernels = Kernels()
+    if hardware.is_gpu:
+        # On fake tensors our operator allocates nothing, and neither does cuBLAS.
+        kernels = replace(cuda_kernels(varlen=False), mm=own_mm)
+    kernels = replace(kernels, attention=_fused_attention, dropout=cpu.kernels.dropout)
     return replace(cpu, kernels=kernels, supports_bf16=True)
 
 
@@ -75,12 +81,17 @@ class EndCosts(NamedTuple):
 class Tracer:
     """Measures the parts of one run's model. Tracing takes seconds, so it remembers its results."""
 
-    def __init__(self, spec: RunSpec, device: RankDevice, portable: bool) -> None:
+    def __init__(self, spec: RunSpec, device: RankDevice, hardware: Hardware) -> None:
         self.spec = spec
         self.device = device
-        self.portable = portable
+        self.hardware = hardware
         self.blocks = cache(self._trace_blocks)
         self.ends = cache(self._trace_ends)
+
+    @property
+    def _is_fused(self) -> bool:
+        """Whether what lies between two products leaves nothing in memory but its results."""
+        return self.hardware.is_gpu and self.spec.config.compile.enabled
 
     def _trace_blocks(self, tp: int, recompute: str | None) -> list[Cost]:
         """Return the cost of every layer, for one example."""
@@ -94,7 +105,7 @@ class Tracer:
     def _trace_block(self, tp: int, recompute: str | None, layer: int) -> Cost:
         with self._rank_with_one_layer(tp, layer, self.spec.fitted_length, recompute) as run:
             batch = fake_batch(run, run.shape.max_tokens)
-            if self.portable and self.spec.architecture.experts:
+            if self.hardware.portable and self.spec.architecture.experts:
                 # With a static shape, every expert computes every token.
                 static = StaticShape(
                     rows=len(batch.lengths),
@@ -108,7 +119,7 @@ class Tracer:
             if self.spec.config.compile.enabled:
                 shape = replace(run.shape, fixed=True, sparse_labels=False)
                 wrap_regions(run.model, shape, _as_compiled)
-            return _measure(run, block, _inputs_of(block, run, batch, layer))
+            return _measure(run, block, _inputs_of(block, run, batch, layer), self._is_fused)
 
     def _trace_ends(self, tp: int, tokens: int) -> EndCosts:
         """Return the costs of the embedding and the head, for a micro-batch of that many tokens."""
@@ -120,6 +131,9 @@ class Tracer:
         last_layer = self.spec.architecture.layers - 1
         with self._rank_with_one_layer(tp, last_layer, tokens) as run:
             batch = fake_batch(run, run.shape.max_tokens)
+
+            if self._is_fused:
+                wrap_regions(run.model, run.shape, _with_fused_loss)
 
             def head_and_loss(*inputs: Any) -> Tensor:
                 return run.spec.objective.loss(run.model.head(*inputs), batch).total
@@ -152,6 +166,13 @@ def _as_compiled(region: Region, eager: Callable[..., Any], *inputs: Tensor) -> 
     return compiled(*inputs)
 
 
+def _with_fused_loss(region: Region, eager: Callable[..., Any], *inputs: Tensor) -> Any:
+    """Allocate what a GPU's compiled loss does: its results, and no copy of the logits in fp32."""
+    if region != LOSS:
+        return eager(*inputs)
+    return tuple(torch.empty_like(tensor) for tensor in inputs)
+
+
 class _Reached(Exception):
     """Stops the model at one of its parts. Its arguments are that part's inputs."""
 
@@ -176,7 +197,9 @@ def _inputs_of(part: nn.Module, run: RankRun, batch: MicroBatch, layer: int | No
     return inputs
 
 
-def _measure(run: RankRun, forward: Callable[..., Tensor], inputs: list[Any]) -> Cost:
+def _measure(
+    run: RankRun, forward: Callable[..., Tensor], inputs: list[Any], is_fused: bool = False
+) -> Cost:
     # Two micro-batches run, and neither may be the step's last, which would start the reduction.
     run.buckets.start_step(micro_batches=3)
     for _ in range(2):  # the first one compiles
@@ -184,4 +207,4 @@ def _measure(run: RankRun, forward: Callable[..., Tensor], inputs: list[Any]) ->
             result = forward(*inputs)
             kept = live.now
             result.requires_grad_().backward(torch.empty_like(result))
-    return Cost(kept, live.peak)
+    return Cost(kept, live.peak_at_products if is_fused else live.peak)

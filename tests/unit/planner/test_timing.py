@@ -105,6 +105,19 @@ def test_a_part_of_a_step_by_hand(llama, settings, part, expected):
     assert seconds(llama, settings)[part] == near(expected)
 
 
+def test_where_a_gpu_waits_for_python_each_kind_of_parallelism_costs_more_of_it(llama):
+    at_once = Rates(*[1e30] * 5)
+    gpu = llama.with_hardware(replace(llama.hardware, portable=False, rates=at_once))
+
+    def python_in_a_micro_batch(settings):
+        choice = gpu.choice(settings)
+        return gpu.time(choice)["Python"] / choice.micro_batches
+
+    layouts = {}, {ZERO_STAGE: 2}, {ZERO_STAGE: 3}, {TP: 8}
+    python = [python_in_a_micro_batch(settings) for settings in layouts]
+    assert python == sorted(set(python))
+
+
 def test_four_stages_wait_for_three_of_eight_micro_batches(llama):
     parts = seconds(llama, {PP: 4})
     busy = parts["matrix products"] + parts["attention"]
