@@ -1,9 +1,10 @@
 """Compare loomtrain with Hugging Face's `Trainer` on one GPU, in bf16 and with no network.
 
-    python benchmarks/offline.py [--only llama_1b classes]
+    python benchmarks/offline.py [--only qwen classes]
 
-It trains Llama-3.2-1B's shape and the workloads of versus_trainer.py, with random weights and
-words. Without a GPU it trains small models on the CPU, which shows only that it works.
+It trains the shapes of Qwen2.5-1.5B and Llama-3.2-1B, and the workloads of versus_trainer.py, with
+random weights and words. Without a GPU it trains small models on the CPU, which shows only that it
+works.
 """
 
 import math
@@ -21,7 +22,7 @@ from common import BF16, machine, new_parser, scratch, write_jsonl
 from report import Comparison, table
 from turns import straight_through, training
 from versus_trainer import Contest
-from workloads import WORKLOADS, Workload
+from workloads import DECODERS, WORKLOADS, Workload
 
 ROUNDS = 3
 LONG = 4096
@@ -54,6 +55,15 @@ LLAMA_1B = {
     "max_position_embeddings": LONG,
     "tie_word_embeddings": True,
 }
+QWEN_1_5B = {
+    "vocab_size": 151936,
+    "hidden_size": 1536,
+    "intermediate_size": 8960,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 2,
+    "tie_word_embeddings": True,
+}
 ROBERTA = {"vocab_size": 50265, "max_position_embeddings": 514, "type_vocab_size": 1}
 SIZES_ON_CPU = {
     "vocab_size": 2048,
@@ -75,9 +85,20 @@ class StandIn:
     sizes: dict  # those that differ from the class's defaults
     batch_on_gpu: int
     overrides: tuple[str, ...] = ()
+    micro_batches: int = 1  # in a batch
+    peer_modes: tuple[str, ...] = ("eager",)  # the quickest counts
 
 
 STAND_INS = {
+    "qwen": StandIn(
+        "Qwen2.5, blocks of 1,024",
+        WORKLOADS["llama"],
+        transformers.Qwen2ForCausalLM,
+        QWEN_1_5B,
+        batch_on_gpu=32,
+        micro_batches=4,
+        peer_modes=("eager", "compiled"),
+    ),
     "llama_1b": StandIn(
         f"Llama, blocks of {LONG:,}",
         replace(WORKLOADS["llama"], block_length=LONG),
@@ -119,14 +140,15 @@ def save_stand_in(stand_in: StandIn, device: str, folder: Path) -> Workload:
     batch = stand_in.batch_on_gpu
     if device == "cpu":
         settings |= SIZES_ON_CPU
-        batch = 2
+        batch = 2 * stand_in.micro_batches
 
     model = stand_in.model_class(stand_in.model_class.config_class(**settings))
     model.save_pretrained(folder)
     tokenizer_of_numbers(model.config).save_pretrained(folder)
     title = f"{stand_in.title}, {model.num_parameters() / 1e6:.0f}M weights, batch {batch}"
+    micro_batch = batch // stand_in.micro_batches
     return replace(
-        stand_in.workload, title=title, model=str(folder), batch=batch, peer_micro_batch=batch
+        stand_in.workload, title=title, model=str(folder), batch=batch, peer_micro_batch=micro_batch
     )
 
 
@@ -137,7 +159,7 @@ def tokenizer_of_numbers(config: transformers.PretrainedConfig) -> transformers.
     vocabulary = {word: index for index, word in enumerate(words)}
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    if config.model_type != "llama":
+    if config.model_type not in DECODERS:
         backend.post_processor = tokenizers.processors.BertProcessing(("</s>", 2), ("<s>", 0))
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, cls_token="<s>", sep_token="</s>", **SPECIAL_TOKENS
@@ -184,7 +206,7 @@ def compare(stand_in: StandIn, device: str, folder: Path) -> Comparison:
     own_command = training(
         *contest.words(folder),
         f"model.pretrained={workload.model}",
-        f"data.micro_batch_size={workload.batch}",
+        f"data.micro_batch_size={workload.peer_micro_batch}",
         "trainer.devices=1",
         f"trainer.accelerator={device}",
         f"compile.enabled={on_gpu}",
@@ -193,13 +215,19 @@ def compare(stand_in: StandIn, device: str, folder: Path) -> Comparison:
         *stand_in.overrides,
     )
     own = straight_through(folder, own_command)
-    peer = straight_through(folder, contest.peer_command("eager", bf16=True, device=device))
-
-    print(own.output, flush=True)  # it tells if compiling failed
+    print(own.output)  # it tells if compiling failed
     own_steps = own.run.steps()
+    speed = median(step["tokens_per_second"] for step in own_steps)
+    print(f"Tokens a second, {workload.title}: {speed:,.0f}", flush=True)
     if "mfu" in own_steps[-1]:
         print(f"MFU, {workload.title}: {median(step['mfu'] for step in own_steps):.0%}")
-    return contest.compare(own, peer, "eager")
+
+    # Each result is printed as it comes, since time may run out while the peer compiles.
+    comparisons = []
+    for mode in stand_in.peer_modes if on_gpu else ["eager"]:
+        peer = straight_through(folder, contest.peer_command(mode, bf16=True, device=device))
+        comparisons.append(contest.compare(own, peer, mode))
+    return min(comparisons, key=lambda comparison: comparison.speed)
 
 
 def matmul_peak(device: str) -> float:

@@ -18,6 +18,8 @@ from loomtrain.data.sources.source import Source
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 LORA = {"r": 16, "lora_alpha": 32, "target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]}
 
+DECODERS = ("llama", "qwen2")  # by `model_type`; the others are encoders
+
 _POOL_BATCHES = 50  # within which Trainer's sampler sorts by length
 _MASKED_SHARE = 0.15
 _LONGEST_INSTRUCTION = 1024  # in tokens, with its answer
@@ -79,7 +81,7 @@ class Workload:
         config = transformers.AutoConfig.from_pretrained(self.model)
         width = config.hidden_size
         layers = config.num_hidden_layers
-        if config.model_type == "llama":
+        if config.model_type in DECODERS:
             kv_width = width * config.num_key_value_heads // config.num_attention_heads
             mlp_matrices = 3
             visible_share = 0.5  # of the keys, since attention is causal

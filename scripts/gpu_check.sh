@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # All that is worth doing first on a borrowed GPU, in under ten minutes and with no network: doctor,
-# the CUDA tests, and the benchmark beside Trainer. Without a GPU it runs on the CPU.
+# Qwen2.5-1.5B beside Trainer, the CUDA tests, and more benchmarks. Without a GPU it uses the CPU.
 #
 #   scripts/gpu_check.sh --download [PYTHON_VERSION]   with a network: fill build/wheels/
 #   scripts/gpu_check.sh [FOLDER]                      results go to FOLDER, or $OUT,
@@ -85,8 +85,12 @@ if [ -d "$wheels" ]; then
     "$python" "$root/scripts/wheels.py" install "$wheels" "$work/site-packages"
 fi
 
-part doctor doctor 1 $((limit / 2)) \
+part doctor doctor 1 $((limit / 4)) \
   bash -c 'exec "$0" -m loomtrain doctor --json >"$1"' "$python" "$out/doctor.json"
+
+# Before the tests, since it needs the most time: Trainer takes minutes to compile the model.
+part "benchmark qwen" benchmark 90 $((limit * 2 / 3)) \
+  "$python" "$root/benchmarks/offline.py" --only qwen
 
 # Only the files that have such tests: the others import packages that may not be here.
 mapfile -t test_files < <(grep -rl --include='test_*.py' 'mark\.cuda' "$root/tests")
@@ -106,8 +110,8 @@ for workload in llama_1b classes masked llama lora; do
     "$python" "$root/benchmarks/offline.py" --only $workload
 done
 if [ -e "$out/benchmark.log" ]; then
-  # The lines of MFU, and the workloads' tables as one: a line that repeats is their head.
-  say "$(awk '/^(\||MFU, )/ && !seen[$0]++' "$out/benchmark.log")"
+  # The lines of speeds, and the workloads' tables as one: a line that repeats is their head.
+  say "$(awk '/^(\||MFU, |Tokens a second, )|: speed / && !seen[$0]++' "$out/benchmark.log")"
 fi
 
 echo "The results are in $out"

@@ -40,6 +40,12 @@ from loomtrain.specs.layout import Layout
 from loomtrain.utils import torch_private
 from loomtrain.utils.files import digest
 
+_REGION_TITLES = {
+    "pre_attention": "before attention",
+    "post_attention": "after attention",
+    "on_chosen_tokens": "the experts",
+}
+
 
 @dataclass(frozen=True)
 class Target:
@@ -73,10 +79,7 @@ class CompileUnit:
     def __str__(self) -> str:
         if self.region == LOSS:
             return "the loss"
-        parts = [
-            "before attention" if self.region.name == "pre_attention" else "after attention",
-            "training" if self.training else "validation",
-        ]
+        parts = [_REGION_TITLES[self.region.name], "training" if self.training else "validation"]
         if self.region.varies:
             parts.append("any length")
         if self.layer:

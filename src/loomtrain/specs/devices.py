@@ -26,6 +26,8 @@ class Capabilities:
     all_to_all: bool
     # The device's compiler accepts operators that loomtrain has registered with torch.
     custom_operators: bool
+    # A collective costs much to start, so ZeRO-2 and ZeRO-3 make few and large ones.
+    few_large_collectives: bool = False
 
 
 EAGER = Capabilities(
@@ -82,7 +84,12 @@ def _has_trainium_or_tpu() -> bool:
 # `auto` takes the first that is present, so XLA gets the chips that the native devices leave.
 _BUILT_IN = (
     DeviceSpec("cpu", "loomtrain.devices.cpu:Cpu", EAGER),
-    DeviceSpec("cuda", "loomtrain.devices.cuda:Cuda", EAGER, ray_resource="GPU"),
+    DeviceSpec(
+        "cuda",
+        "loomtrain.devices.cuda:Cuda",
+        replace(EAGER, few_large_collectives=True),
+        ray_resource="GPU",
+    ),
     DeviceSpec(
         "neuron",
         "loomtrain.devices.neuron:Neuron",

@@ -272,6 +272,7 @@ class LiveBytes(TorchDispatchMode):
         super().__init__()
         self.now = 0
         self.peak = 0
+        self.peak_at_products = 0  # when torch's or one of our operators has just made its result
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -283,6 +284,8 @@ class LiveBytes(TorchDispatchMode):
             self.now += storage.nbytes()
             weakref.finalize(storage, self._free, storage.nbytes())
         self.peak = max(self.peak, self.now)
+        if func is torch.ops.aten.mm.default or func.namespace == "loomtrain":
+            self.peak_at_products = max(self.peak_at_products, self.now)
         return result
 
     def _free(self, size: int) -> None:

@@ -53,6 +53,10 @@ class RankDevice(ABC):
         """Tell the device whether all sequences will have one length."""
         return
 
+    def expect_attention_dropout(self, rate: float) -> None:
+        """Tell the device what share of its weights attention will drop in training."""
+        return
+
     def compile_target(self) -> str:
         """Describe the hardware for which compiled graphs are made."""
         return self.name

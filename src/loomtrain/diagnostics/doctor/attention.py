@@ -78,6 +78,7 @@ def check_attention(device: RankDevice, dtype: torch.dtype, dropout: float) -> I
         cudnn_was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
         # So that the kernel is the one that a run with such lengths gets.
         device.expect_lengths(fixed=not ragged)
+        device.expect_attention_dropout(dropout)
         yield from _check_case(device, dtype, _Case(ragged, causal, kv_heads, window, dropout))
         torch.backends.cuda.enable_cudnn_sdp(cudnn_was_enabled)
 

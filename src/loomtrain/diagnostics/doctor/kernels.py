@@ -122,15 +122,16 @@ def _products(device: RankDevice, dtype: torch.dtype) -> Iterator[Finding]:
     if device.capabilities.static_shapes:  # there every expert computes every token
         return
 
-    counts = [290, 0, 7]  # of the rows that go to each expert; the last four go to none
+    counts = [294, 0, 7]  # of the rows that go to each expert
 
     def grouped(x: Tensor, weights: Tensor) -> Tensor:
-        return device.kernels.grouped_mm(x, weights, torch.tensor(counts, device=x.device))
+        ends = device.kernels.group_ends(torch.tensor(counts, device=x.device), weights)
+        return device.kernels.grouped_mm(x, weights, ends)
 
     def one_by_one(x: Tensor, weights: Tensor) -> Tensor:
-        *groups, unrouted = x.split([*counts, len(x) - sum(counts)])
+        groups = x.split(counts)
         outputs = [rows @ weight.T for rows, weight in zip(groups, weights, strict=True)]
-        return torch.cat([*outputs, x.new_zeros(len(unrouted), weights.shape[1])])
+        return torch.cat(outputs)
 
     trial = KernelTrial.run(grouped, device, dtype, input=x, weight=weights)
     yield from trial.against("the experts' product", one_by_one)

@@ -34,6 +34,8 @@ class BeforeUsers(Callback):
         return WeightEdits(self.run.buckets)
 
     def enclose(self, callbacks: list[Callback]) -> list[Callback]:
+        if self.run.compiler is not None:
+            self.run.compiler.expect_changes()
         for callback in callbacks:
             if any(overrides(callback, hook) for hook in _LATE_HOOKS):
                 self.watches_end = True

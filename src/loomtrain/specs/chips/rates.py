@@ -42,6 +42,10 @@ class Hardware:
         return self.name == "cpu"
 
     @property
+    def is_gpu(self) -> bool:
+        return not self.is_cpu and not self.portable
+
+    @property
     def is_tpu(self) -> bool:
         return self.name in TPUS
 

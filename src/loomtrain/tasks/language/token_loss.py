@@ -21,7 +21,7 @@ class TokenObjective(Objective):
     def loss(self, outputs: Logits, batch: MicroBatch) -> Loss:
         count = (batch.labels != IGNORE).sum()
         if torch.is_grad_enabled():
-            total, correct = outputs.cross_entropy(batch.labels)
+            total, correct = outputs.cross_entropy(batch.labels, is_whole_loss=True)
             return Loss(total, count, {"correct": correct})
         losses, correct = outputs.label_losses(batch.labels)
         return Loss(losses.sum(), count, {"correct": correct}, by_label=losses)
