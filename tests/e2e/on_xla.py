@@ -129,3 +129,25 @@ def test_activation_checkpointing_keeps_the_dropout_masks(zoo):
         "model.activations_checkpoint_granularity=full",
     )
     assert losses("again") == pytest.approx(losses("kept"), rel=1e-4) and graphs[-1] == graphs[2]
+
+
+MEET = """
+import os
+import torch_xla.distributed.xla_backend
+from loomtrain.launch import rendezvous
+from loomtrain.launch.environment import NodeEnv
+
+[rank_env] = NodeEnv().rank_envs(1)
+os.environ.update(rank_env.variables(), TORCHELASTIC_RUN_ID="loomtrain")
+store = rendezvous.connect("xla", rank_env, rendezvous.XLA_URL, 60)
+served = rendezvous.serve_store(rank_env.address, rank_env.port)
+keys_before = served.num_keys()
+store.set("new", "")
+store.get("new")
+assert served.num_keys() == keys_before + 1
+rendezvous.disconnect(store, rank_env)
+"""
+
+
+def test_the_rendezvous_for_tpus_joins_the_store_that_the_first_rank_serves():
+    subprocess.run([sys.executable, "-c", MEET], check=True)

@@ -19,6 +19,7 @@ from loomtrain.collectives.shared_memory import SharedMemoryCollectives
 from loomtrain.kernels import cpu_attention, cpu_dropout, native
 from loomtrain.launch.environment import free_port
 from loomtrain.models import lm_head
+from loomtrain.parallel import expert_parallel
 
 # Otherwise each run would build the attention kernel anew, and a CPU might have to emulate bf16.
 QUICK = (
@@ -27,6 +28,11 @@ QUICK = (
     "compile.cpu_attention=false",
     "precision=fp32",
 )
+
+
+def with_rows_reversed(sound, group, sent, received, rows):
+    result = sound(group, sent, received, rows)
+    return result.flip(0) if rows.is_floating_point() else result
 
 
 def plant(fault):
@@ -40,6 +46,10 @@ def plant(fault):
             "all_gather",
             lambda sound, self, parts: (sound(self, parts), parts.mul_(2)),
         )
+    elif fault == "all-to-all":
+        wrap(SharedMemoryCollectives, "all_to_all", lambda sound, *given: sound(*given).flip(0))
+    elif fault == "uneven all-to-all":
+        wrap(expert_parallel, "all_to_all", with_rows_reversed)
     elif fault == "crash":
         wrap(
             dist,
@@ -124,8 +134,11 @@ def test_three_sound_ranks_pass_and_leave_nothing():
         "all-reduce",
         "all-gather",
         "reduce-scatter",
+        "all-to-all",
         "send and receive",
         "save and resume",
+        "training on DP3 with ZeRO-2, bf16",
+        "training on DP3 with ZeRO-3, fp32",
     }
     assert names(report) >= {
         "attention with dropout, bf16",
@@ -133,6 +146,7 @@ def test_three_sound_ranks_pass_and_leave_nothing():
         "optimizer",
         "training on PP3, bf16",
     }
+    assert 0 < report["host_seconds_per_block"] < 1
     links = report["link_bytes_per_second"]
     assert (
         report["matmul_flops"] > 0 and links["within_node"] > 0 and links["between_nodes"] is None
@@ -219,6 +233,19 @@ def test_a_fault_is_named_and_the_advice_avoids_it(fault, words, part, advice):
     assert next(iter(failed)) == part
     assert failed[part]["avoid"] == advice and report["matmul_flops"] > 0
     assert not doctor(*QUICK, *words.split(), advice, fault=fault)[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "training"),
+    [
+        ("all-to-all", "training on CP2, fp32"),
+        ("uneven all-to-all", "training on DP2 with EP2, fp32"),
+    ],
+)
+def test_a_wrong_exchange_fails_its_check_and_the_layout_that_uses_it(fault, training):
+    _, failed = doctor(*QUICK, "trainer.devices=2", fault=fault)
+    assert list(failed) == ["all-to-all", training]
 
 
 @pytest.mark.slow

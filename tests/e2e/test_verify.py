@@ -121,3 +121,26 @@ def test_a_fault_that_only_bf16_has_is_found(zoo, fault, named):
         result.status == 1 and "Passed: " in result.output and "FAILED in bf16" in result.output
     ), result.output
     assert any(named in line and "DIFFERS" in line for line in result.output.splitlines())
+
+
+def with_a_kernel_that_is_wrong_in_bf16(zeroed, words):
+    """It is wrong in the same way on one device and in the layout."""
+    sound = Bucket.finish_reduction
+
+    def finish(bucket):
+        sound(bucket)
+        for shard, gradient in zip(bucket.shards, bucket.views(bucket.gradients), strict=True):
+            if bucket.weights.dtype == torch.bfloat16 and zeroed in shard.name:
+                gradient.zero_()
+
+    Bucket.finish_reduction = finish
+    return cli.main(words)
+
+
+@pytest.mark.parametrize("zeroed", ["blocks.", "blocks.1.value.weight"])
+def test_bf16_that_is_far_off_on_one_device_too_fails(zoo, zeroed):
+    words = ["verify", str(zoo.config("llama_tied")), "model.num_layers=2", BF16, "--steps=1"]
+    result = Process(with_a_kernel_that_is_wrong_in_bf16, zeroed, words).wait()
+    assert result.status == 1, result.output
+    assert "FAILED in bf16: even one device" in result.output
+    assert "Passed in bf16" not in result.output

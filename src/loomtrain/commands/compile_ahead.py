@@ -4,11 +4,12 @@ import math
 import os
 
 from loomtrain.commands.ranks.worker import MEMORY_ADVICE
+from loomtrain.compilation import requirements
 from loomtrain.config import Config
 from loomtrain.devices.base import Device
 from loomtrain.diagnostics import precompile
 from loomtrain.diagnostics.precompile import Compiled, CompileUnit, Target
-from loomtrain.errors import RunError, refuse
+from loomtrain.errors import RunError, UserError, refuse
 from loomtrain.launch.environment import detect_launcher
 from loomtrain.launch.supervisor import Supervisor
 from loomtrain.planner.auto import choose_layout
@@ -23,6 +24,9 @@ Places = set[tuple[int, int]]  # the pipeline and tensor-parallel ranks that run
 
 
 def compile_ahead(config: Config, device: Device) -> None:
+    too_old = requirements.torch_is_too_old()
+    if too_old:
+        raise UserError(f"{too_old}. Upgrade torch, or train without compiling.")
     ranks, local_ranks = _count_ranks(config, device)
     refuse(list(problems_of(config, ranks)))
     if device.name == "cpu" and ranks > local_ranks:

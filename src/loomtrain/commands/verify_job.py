@@ -3,6 +3,7 @@
 from loomtrain.diagnostics.comparison import FP32_TOLERANCE, GRADIENT_NORM, LOSS, Difference
 from loomtrain.diagnostics.verify import BF16_FACTOR, Bf16Comparison, Fp32Comparison, verify
 from loomtrain.engine.rank import RankRun
+from loomtrain.errors import short_list
 from loomtrain.launch.control import RankControl
 from loomtrain.utils import console
 from loomtrain.utils.storage import Folder
@@ -69,7 +70,14 @@ def _report_bf16(comparison: Bf16Comparison) -> None:
         f"One device's own error in bf16 is {comparison.typical_error:.1%} of a typical gradient."
     )
     too_far = f"over {BF16_FACTOR} times as far as on one device"
-    if comparison.passed:
+    if not comparison.one_device_is_sound:
+        lost = comparison.lost_gradients
+        where = f", most of all in {short_list(lost)}" if lost else ""
+        console.say(
+            f"FAILED in bf16: even one device is far from its own result in fp32{where}. "
+            "Run `loomtrain doctor` to test its kernels, or train with precision=fp32."
+        )
+    elif comparison.passed:
         console.say(f"Passed in bf16: no value strays {too_far}.")
     else:
         console.say(

@@ -71,6 +71,10 @@ class Device(ABC):
 
     # In a rank:
 
+    def claim(self, local_rank: int) -> None:
+        """Tell the runtime which device is this process's, before anything can start it."""
+        return
+
     def init_method(self, default: str) -> str:
         """Return the URL at which the process group meets, having registered its back end."""
         return default

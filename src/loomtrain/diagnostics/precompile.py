@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from loomtrain.compilation import requirements
 from loomtrain.compilation.cache import GraphCache
 from loomtrain.compilation.cache_key import cache_for
 from loomtrain.compilation.compiler import use_cache
@@ -162,9 +163,9 @@ def compile_unit(target: Target, unit: CompileUnit) -> Compiled:
     try:
         _compile_without_running(device, unit, calls)
     except torch_private.compiler_error() as error:
-        reason = str(error).strip().splitlines()[0]
+        reason = requirements.missing_tool(device.name) or str(error).strip().splitlines()[0]
         raise RunError(
-            f"{reason}\nInstall a C++ compiler, or set compile.enabled=false."
+            f"Compiling failed: {reason}\nTo train uncompiled, set compile.enabled=false."
         ) from error
 
     counts = torch_private.graph_counts()

@@ -4,6 +4,7 @@ It always compares in fp32, whose rounding hides nothing, and then in bf16 if th
 """
 
 import gc
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -35,6 +36,11 @@ from loomtrain.specs.layout import Layout
 from loomtrain.utils.storage import Folder
 
 BF16_FACTOR = 4  # how many times one device's own error a layout may have
+# One device's own error, as a share of a gradient. Sound runs have a few hundredths, and a kernel
+# that is wrong only in bf16 would otherwise excuse the layout's error with its own.
+MOST_TYPICAL_ERROR = 0.2
+_MOST_ERROR_OF_A_MATRIX = 0.5
+_NEGLIGIBLE = 0.1  # of a typical gradient's size; so small a one may be all rounding
 _BF16_ROUNDING = 2**-8  # the least that is assumed of that error, as a share of the value
 _GRADIENTS = "gradients/"
 
@@ -61,9 +67,16 @@ class Fp32Comparison:
 class Bf16Comparison:
     differences: list[Difference]  # from fp32, as root mean squares
     typical_error: float  # one device's own, as a share of a typical gradient
+    lost_gradients: list[str]  # the matrices for which one device's own is far off
+
+    @property
+    def one_device_is_sound(self) -> bool:
+        return self.typical_error <= MOST_TYPICAL_ERROR and not self.lost_gradients
 
     @property
     def passed(self) -> bool:
+        if not self.one_device_is_sound:
+            return False
         return all(difference.is_allowed for difference in self.differences)
 
 
@@ -208,6 +221,13 @@ class _Bf16Errors:
     size: float
     of_one_device: float
     of_layout: float
+    is_matrix: bool
+
+    @property
+    def share_of_one_device(self) -> float:
+        """Its error as a share of the value. A NaN is infinitely wrong."""
+        share = self.of_one_device / self.size
+        return math.inf if math.isnan(share) else share
 
 
 def _compare_in_bf16(
@@ -219,16 +239,30 @@ def _compare_in_bf16(
     """
     differences = []
     typical_errors = []
+    lost_gradients: set[str] = set()
     for fp32_step, bf16_step in zip(fp32_steps, bf16_steps, strict=True):
         errors = _measure_errors(alone, fp32_step, bf16_step)
-        shares = [error.of_one_device / error.size for error in errors.values() if error.size]
+        shares = [error.share_of_one_device for error in errors.values() if error.size]
         typical_error = median(shares) if shares else 0.0
         typical_errors.append(typical_error)
+        lost_gradients.update(_lost_gradients(errors))
         for name, error in errors.items():
             tolerated = BF16_FACTOR * _usual_error(name, errors, typical_error)
             step = bf16_step.index + 1
             differences.append(Difference(name, error.size, error.of_layout, tolerated, step))
-    return Bf16Comparison(differences, max(typical_errors))
+    return Bf16Comparison(differences, max(typical_errors), sorted(lost_gradients))
+
+
+def _lost_gradients(errors: dict[str, _Bf16Errors]) -> Iterator[str]:
+    """Name the matrices whose gradients are far off on one device, however few they are."""
+    matrices = {name: error for name, error in errors.items() if error.is_matrix and error.size}
+    if not matrices:
+        return
+    typical_size = median(error.size for error in matrices.values())
+    for name, error in matrices.items():
+        matters = error.size >= _NEGLIGIBLE * typical_size
+        if matters and error.share_of_one_device > _MOST_ERROR_OF_A_MATRIX:
+            yield name
 
 
 def _measure_errors(
@@ -244,6 +278,7 @@ def _measure_errors(
             size=_root_mean_square(exact),
             of_one_device=_root_mean_square(on_one_device.cpu() - exact),
             of_layout=_root_mean_square(bf16_step.value(name) - exact),
+            is_matrix=exact.ndim > 1,
         )
     return errors
 

@@ -12,6 +12,7 @@ from loomtrain.utils.signals import SIGNALS
 _CONSEQUENCES = (FailureKind.PEER_FAILED, FailureKind.ABORTED, FailureKind.PEER_LOST)
 # Their messages name a rank already, or need none.
 _SELF_CONTAINED = (FailureKind.PEER_FAILED, FailureKind.ABORTED, FailureKind.INTERRUPTED)
+_MOST_OTHER_ERRORS = 2  # that are shown beside the likeliest cause
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ def blame(
 ) -> Outcome:
     """Return the first child's outcome if none has failed, or else the likeliest cause."""
     suspects = []
+    deaths = []
     silent_ranks = []
     for child in children:
         if child.report is not None:
@@ -48,16 +50,31 @@ def blame(
         elif child.exit_code == -signal.SIGABRT and deadlines.ranks > 1:
             failure = _explain_abort(child.title, deadlines, seconds_without_step)
             suspects.append(_Suspect(child.title, failure))
-        else:  # no other rank can have caused this
-            failure = _explain_death(child.title, child.exit_code, deadlines, memory_advice)
-            return Outcome(failure=failure)
+        else:
+            deaths.append(_explain_death(child.title, child.exit_code, deadlines, memory_advice))
 
+    suspects.sort(key=_order_of_suspicion)
+    if deaths:  # no other rank can have caused one
+        return Outcome(failure=_with_other_errors(deaths[0], suspects))
     if suspects:
-        culprit = min(suspects, key=_order_of_suspicion)
-        return Outcome(failure=_name_culprit(culprit, silent_ranks, deadlines))
+        failure = _name_culprit(suspects[0], silent_ranks, deadlines)
+        return Outcome(failure=_with_other_errors(failure, suspects))
     first_report = children[0].report
     assert first_report is not None
     return first_report
+
+
+def _with_other_errors(cause: Failure, suspects: list[_Suspect]) -> Failure:
+    """Add the ranks' own errors that the message lacks, since the likeliest cause is a guess."""
+    if cause.kind is FailureKind.INTERRUPTED:
+        return cause
+    titles_by_error: dict[str, str] = {}
+    for suspect in suspects:
+        failure = suspect.failure
+        if failure.kind is FailureKind.ERROR and failure.message not in cause.message:
+            titles_by_error.setdefault(failure.message, suspect.title)
+    others = [f"{title} failed too: {error}" for error, title in titles_by_error.items()]
+    return replace(cause, message="\n".join([cause.message, *others[:_MOST_OTHER_ERRORS]]))
 
 
 def _order_of_suspicion(suspect: _Suspect) -> tuple[int, float]:
@@ -72,7 +89,10 @@ def _name_culprit(culprit: _Suspect, silent_ranks: list[int], deadlines: Deadlin
     failure = culprit.failure
     if failure.kind is FailureKind.PEER_LOST and silent_ranks:  # for which it has waited
         limit = f"trainer.hang_timeout={deadlines.hang_timeout:g} seconds"
-        message = f"Rank {short_list(silent_ranks)} stopped responding ({limit})."
+        message = (
+            f"Rank {short_list(silent_ranks)} stopped responding ({limit}).\n"
+            f"{culprit.title} waited in vain: {failure.message}"
+        )
         return Failure(FailureKind.STALLED, message)
     if failure.kind.decides_for_job or failure.kind in _SELF_CONTAINED:
         return failure

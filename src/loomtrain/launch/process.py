@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from loomtrain.launch.outcome import Failure, FailureKind, Outcome
+from loomtrain.specs.chips import cuda_driver
 from loomtrain.utils import console
 from loomtrain.utils.signals import SIGNALS, signals_blocked
 
@@ -51,12 +52,15 @@ class ChildProcess:
         *arguments: Any,
         env: dict[str, str] | None = None,
     ) -> None:
-        """With `env` it is a new interpreter, which has those variables before any import."""
+        """With `env` it is a new interpreter, which has those variables before any import.
+
+        So it is if a user's code has started CUDA here, which a fork could not use.
+        """
         self._report = report
         report.unlink(missing_ok=True)
         sys.stdout.flush()  # or a fork would print the same text again
 
-        context = _SPAWN if env else CONTEXT
+        context = _SPAWN if env or cuda_driver.has_started() else CONTEXT
         call = _Call(os.getpid(), report, function, arguments)
         self.process = context.Process(target=_run_as_child, args=(call,))
         # Until the child has put the usual handlers back, a signal would reach its copy of ours.

@@ -12,10 +12,11 @@ import torch.distributed as dist
 from loomtrain.collectives.encoding import Json, set_job_secret
 from loomtrain.collectives.store import StoreGroup
 from loomtrain.errors import RunError, UserError
+from loomtrain.launch import group_errors
 from loomtrain.launch.control import Heartbeat
 from loomtrain.launch.environment import RankEnv
 from loomtrain.launch.launcher import ConnectedRank, LaunchSettings
-from loomtrain.launch.outcome import Failure, FailureKind, RankError
+from loomtrain.launch.outcome import Failure
 from loomtrain.launch.rendezvous import (
     ENVIRONMENT_URL,
     connect,
@@ -94,20 +95,7 @@ def explained_errors() -> Iterator[None]:
         console.log(traceback.format_exc().strip(), always=True)
         if isinstance(error, OSError):  # a full disk, or a store that does not answer
             raise RunError(f"{type(error).__name__}: {error}") from error
-        if _arose_in_process_group(error):
-            message = f"Its connection to another rank broke or timed out: {str(error).strip()}"
-            raise RankError(message, FailureKind.PEER_LOST) from error
+        explained = group_errors.explain(error)
+        if explained is not None:
+            raise explained from error
         raise
-
-
-def _arose_in_process_group(error: Exception) -> bool:
-    """Tell by an error's type and origin, and never by its text, which may be anyone's."""
-    if isinstance(error, dist.DistError):
-        return True
-    if not isinstance(error, RuntimeError):
-        return False
-    # Gloo's errors are plain RuntimeErrors, so they are known by the call that they came out of.
-    for frame, _line in traceback.walk_tb(error.__traceback__):
-        if frame.f_globals.get("__name__", "").startswith("torch.distributed."):
-            return True
-    return False

@@ -2,12 +2,15 @@
 
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from loomtrain import UserError, load_config
 from loomtrain.devices import cuda
+from loomtrain.specs.chips import cuda_driver
+from loomtrain.specs.chips.rates import ACCELERATORS
 
 
 @pytest.mark.parametrize(
@@ -26,7 +29,7 @@ def test_every_rank_sees_its_own_gpu_as_the_first(
     if visible_before is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = visible_before
     taken = []
-    monkeypatch.setattr(cuda, "driver_is_initialized", lambda: driver_has_started)
+    monkeypatch.setattr(cuda_driver, "has_started", lambda: driver_has_started)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     monkeypatch.setattr(torch.cuda, "set_device", taken.append)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: True)
@@ -46,3 +49,28 @@ def test_fused_adam_refuses_the_unrelated_package_named_apex(zoo, machine):
     config = load_config(zoo.config("llama"), ["model.optim.name=fused_adam"])
     with pytest.raises(UserError, match=r"(?s)unrelated web toolkit.*github\.com/NVIDIA/apex"):
         cuda.Cuda(config).check_software()
+
+
+@pytest.mark.parametrize("name", ["PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"])
+def test_the_users_own_settings_for_the_allocator_stay(zoo, machine, name):
+    machine({}, {})
+    os.environ[name] = "backend:cudaMallocAsync"
+    assert cuda.Cuda(load_config(zoo.config("llama"))).environment() == {}
+
+
+@pytest.mark.parametrize(
+    ("name", "mebibytes"), [("h100", 81559), ("h100", 81008), ("a100", 81920), ("h200", 143771)]
+)
+def test_a_gpu_has_the_memory_that_a_plan_for_it_assumes(zoo, monkeypatch, name, mebibytes):
+    properties = SimpleNamespace(total_memory=mebibytes * 2**20)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: properties)
+    device = cuda.Cuda(load_config(zoo.config("llama")))
+    assert device.memory(local_ranks=1) == ACCELERATORS[name].memory_per_rank
+
+
+def test_a_gpu_that_torch_has_no_kernels_for_is_refused(zoo, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_100", "compute_120"])
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (7, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: "Tesla V100")
+    with pytest.raises(UserError, match=r"(?s)no kernels for the Tesla V100.*cu126"):
+        cuda.Cuda(load_config(zoo.config("llama"))).setup(local_rank=0, local_ranks=1)

@@ -45,8 +45,9 @@ def test_without_a_failure_the_value_is_the_first_ranks():
         (
             [reported(Kind.ERROR, "late", when=2), reported(Kind.ERROR, "early", when=1)],
             Kind.ERROR,
-            "Rank 1 failed: early",
+            "Rank 1 failed: early\nRank 0 failed too: late",
         ),
+        ([reported(Kind.ERROR, "same")] * 3, Kind.ERROR, "Rank 0 failed: same"),
         ([SILENT, reported(Kind.ERROR, "own")], Kind.ERROR, "Rank 1 failed: own"),
         # These decide the job's fate, so they stay as they are.
         ([reported(Kind.PEER_LOST), reported(Kind.MISTAKE, "own")], Kind.MISTAKE, "own"),
@@ -65,13 +66,18 @@ def test_without_a_failure_the_value_is_the_first_ranks():
         (
             [SILENT, reported(Kind.PEER_LOST), SILENT],
             Kind.STALLED,
-            f"Rank 0, 2 {STOPPED_RESPONDING}",
+            f"Rank 0, 2 {STOPPED_RESPONDING}\nRank 1 waited in vain: cause",
         ),
         # A death goes before any report.
         (
-            [reported(Kind.ERROR), killed(SIGKILL)],
+            [reported(Kind.PEER_LOST), killed(SIGKILL)],
             Kind.KILLED,
             "Rank 1 was killed by SIGKILL. If the machine ran out of memory: Use less.",
+        ),
+        (
+            [killed(SIGSEGV), reported(Kind.ERROR, "own")],
+            Kind.KILLED,
+            "Rank 0 was killed by SIGSEGV.\nRank 1 failed too: own",
         ),
         ([SILENT, killed(SIGSEGV)], Kind.KILLED, "Rank 1 was killed by SIGSEGV."),
         ([killed(SIGABRT)], Kind.KILLED, "Rank 0 was killed by SIGABRT."),
@@ -90,4 +96,5 @@ def test_the_likeliest_cause_is_reported(ranks, kind, message):
 
 def test_a_rank_that_nccl_aborts_for_waiting_is_not_blamed():
     outcome = blame_ranks([killed(SIGABRT), SILENT], seconds_without_step=100)
-    assert outcome.failure == Failure(Kind.STALLED, f"Rank 1 {STOPPED_RESPONDING}")
+    assert outcome.failure.kind is Kind.STALLED
+    assert outcome.failure.message.startswith(f"Rank 1 {STOPPED_RESPONDING}")

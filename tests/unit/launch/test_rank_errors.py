@@ -1,4 +1,4 @@
-"""The kind of a rank's error follows from where it arose, and not from what it says."""
+"""The kind of a rank's error follows from where it arose, and only then from what it says."""
 
 import errno
 from concurrent.futures import ThreadPoolExecutor
@@ -37,11 +37,68 @@ def start_and_wait(group):
     wait_for(group.allreduce([torch.ones(1)]))
 
 
-@pytest.mark.parametrize("collective", [call_torch, start_and_wait])
+def wait_as_a_compiled_graph_does(group):
+    """No frame of torch.distributed is then on the way."""
+    group.allreduce([torch.ones(1)]).wait()
+
+
+@pytest.mark.parametrize("collective", [call_torch, start_and_wait, wait_as_a_compiled_graph_does])
 def test_a_collective_that_times_out_has_lost_a_peer(group_with_silent_peer, collective):
     with pytest.raises(RankError) as raised, explained_errors():
         collective(group_with_silent_peer)
     assert raised.value.kind is FailureKind.PEER_LOST
+
+
+def test_a_wrong_call_of_a_collective_stays_the_ranks_own(group_with_silent_peer):
+    too_short = torch.ones(1)
+    with pytest.raises(RuntimeError) as raised, explained_errors():
+        dist.all_gather([too_short, too_short], torch.ones(2), group=group_with_silent_peer)
+    assert not isinstance(raised.value, RankError)
+
+
+class FailedWork:
+    def __init__(self, error):
+        self.error = error
+
+    def wait(self):
+        raise self.error
+
+
+def nccl_error(result, last_error):
+    """Word it as torch's ProcessGroupNCCL does."""
+    return dist.DistBackendError(
+        "NCCL error in: NCCLUtils.cpp:93, unhandled error, NCCL version 2.29.7\n"
+        f"{result}: See above.\nLast error:\n{last_error}"
+    )
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        nccl_error("ncclUnhandledCudaError", "Cuda failure 'unknown error'"),
+        nccl_error("ncclInvalidUsage", "Duplicate GPU detected"),
+        nccl_error("ncclSystemError", "Connect to 10.0.0.2<4000> failed : Connection timed out"),
+    ],
+)
+def test_nccls_own_failure_is_shown_with_the_way_to_learn_more(error):
+    with pytest.raises(RankError) as raised, explained_errors():
+        wait_for(FailedWork(error))
+    assert raised.value.kind is FailureKind.ERROR
+    assert str(error) in str(raised.value)
+    assert "NCCL_DEBUG=INFO" in str(raised.value)
+
+
+def test_nccls_word_that_a_peer_is_gone_is_no_error_of_this_rank():
+    with pytest.raises(RankError) as raised, explained_errors():
+        raise nccl_error("ncclRemoteError", "Connection closed by remote peer")
+    assert raised.value.kind is FailureKind.PEER_LOST
+
+
+def test_a_kernels_error_that_surfaces_in_a_wait_stays_the_ranks_own():
+    error = RuntimeError("CUDA error: an illegal memory access was encountered")
+    with pytest.raises(RuntimeError) as raised, explained_errors():
+        wait_for(FailedWork(error))
+    assert raised.value is error
 
 
 def test_a_store_that_times_out_has_lost_a_peer():

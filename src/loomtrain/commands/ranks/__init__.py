@@ -24,8 +24,12 @@ def set_up(config: Config, compile_only: bool = False) -> Device:
 
     Call this before importing the work.
     """
-    os.environ.update(detect_launcher().variables())
-    return devices.select(config, compile_only)
+    launched = detect_launcher()
+    os.environ.update(launched.variables())
+    device = devices.select(config, compile_only)
+    if not launched.starts_ranks:  # choosing a layout may start the device in this very process
+        device.claim(launched.local_rank)
+    return device
 
 
 def launcher_for(config: Config, device: Device | None = None) -> Callable[..., Any]:

@@ -1,5 +1,6 @@
 """What a rank does once it has connected: take its device, build its run, and do the work."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -31,6 +32,15 @@ MEMORY_ADVICE = (
 )
 # Running out of memory in these would happen again. Later, it may be due to fragmentation.
 _FIRST_STEPS = 3
+# Only torch's allocator for devices has an error class of its own.
+_OUT_OF_MEMORY = re.compile(
+    r"can't allocate memory"  # on the CPU
+    r"|(CUDA error|Cuda failure|Triton Error).*out of memory"
+    r"|Failed to CUDA [cm]alloc"  # NCCL
+    r"|CU(BLAS|DNN)_STATUS_\w*ALLOC(ATION)?_FAILED"
+    r"|RESOURCE_EXHAUSTED: .*(allocat|memory)|Ran out of memory in memory space",  # XLA
+    re.IGNORECASE,
+)
 
 Work = Callable[[RankRun, RankControl], Any]
 
@@ -68,7 +78,7 @@ def run_rank(job: Job, choice: LayoutChoice, rank: ConnectedRank) -> Any:
         raise
     except Exception as error:
         rank.fence.exit_if_replaced()  # before the error is noted or logged
-        if not _is_out_of_memory(error):
+        if not is_out_of_memory(error):
             raise
         steps = control.steps.count
         raise explain_out_of_memory(error, rank.env.rank, steps, config, choice.note) from error
@@ -78,7 +88,7 @@ def explain_out_of_memory(
     error: Exception, rank: int, steps: int, config: Config, note: LayoutNote | None
 ) -> RunError:
     """Return an error whose kind says whether a restart can help, after that many steps."""
-    cause, _, _details = str(error).partition("\n")
+    cause = _line_about_memory(error)
     what_happened = f"Rank {rank} ran out of memory: {cause}"
     if note is not None and note.write_too_large(config):
         outlook = "At its next start, parallel=auto takes a layout that needs less."
@@ -98,8 +108,13 @@ def _build_run(job: Job, config: Config, rank: ConnectedRank) -> RankRun:
     return build(replace(spec, config=config), mesh)
 
 
-def _is_out_of_memory(error: Exception) -> bool:
+def is_out_of_memory(error: Exception) -> bool:
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
-    # torch's allocator for the CPU has no error class of its own.
-    return isinstance(error, RuntimeError) and "can't allocate memory" in str(error).lower()
+    return _OUT_OF_MEMORY.search(str(error)) is not None
+
+
+def _line_about_memory(error: Exception) -> str:
+    """Return the line of the error that says so. NCCL's comes last, and most others' first."""
+    lines = str(error).splitlines() or [""]
+    return next(filter(_OUT_OF_MEMORY.search, lines), lines[0])

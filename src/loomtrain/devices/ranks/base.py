@@ -84,6 +84,10 @@ class RankDevice(ABC):
     def peak_bytes(self) -> int:
         """Return the most memory that this rank has held."""
 
+    def peak_reserved_bytes(self) -> int:
+        """Return the most that its allocator has taken from the device, gaps included."""
+        return self.peak_bytes()
+
     def peak_bf16_flops(self) -> float | None:
         """Return the vendor's figure for one rank, if it is known."""
         return None

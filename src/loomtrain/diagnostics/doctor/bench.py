@@ -69,7 +69,12 @@ class Bench:
 
 
 def tiny_run(
-    config: Config, mesh: Mesh, dtype: torch.dtype, like: Layout, compiled: bool = False
+    config: Config,
+    mesh: Mesh,
+    dtype: torch.dtype,
+    like: Layout,
+    compiled: bool = False,
+    layers: int = 2,
 ) -> RankRun:
     """Build a run with its initial weights, on random rows of random lengths.
 
@@ -82,7 +87,7 @@ def tiny_run(
     config = replace(
         config,
         data=replace(config.data, global_batch_size=distinct_rows * repeats, micro_batch_size=2),
-        model=replace(config.model, num_layers=max(2, like.stages), dropout=0.0),
+        model=replace(config.model, num_layers=max(layers, like.stages), dropout=0.0),
         precision=replace(
             config.precision, type="fp32" if dtype == torch.float32 else "mixed_precision"
         ),

@@ -16,11 +16,13 @@ from loomtrain.diagnostics.doctor.check import (
     Finding,
     compare,
 )
+from loomtrain.parallel import expert_parallel
 from loomtrain.parallel.pipeline_parallel import run_pipeline
 from loomtrain.specs.layout import Layout
 
 _ELEMENTS = 1 << 20  # libraries change their algorithm with the size, and buckets are large
 _MICRO_BATCHES = 3
+_ROW_WIDTH = 256
 
 
 def checks(bench: Bench) -> Iterator[Check]:
@@ -30,6 +32,8 @@ def checks(bench: Bench) -> Iterator[Check]:
     yield Check("all-reduce", partial(_all_reduce, bench), ONE_DEVICE)
     yield Check("all-gather", partial(_all_gather, bench), simpler)
     yield Check("reduce-scatter", partial(_reduce_scatter, bench), simpler)
+    if bench.device.capabilities.all_to_all:
+        yield Check("all-to-all", partial(_all_to_all, bench), simpler)
     yield Check("send and receive", partial(_send_and_receive, bench), simpler)
 
 
@@ -90,6 +94,41 @@ def _reduce_scatter(bench: Bench) -> Iterator[Finding]:
         if wait is not None:
             wait()
         yield terms.compare("the sum in place", terms.contribution[rank], expected)
+
+
+def _all_to_all(bench: Bench) -> Iterator[Finding]:
+    for dtype in bench.dtypes:
+        terms = _Terms(bench, dtype)
+        yield _exchange_equal_parts(bench, terms)
+        yield _exchange_unequal_parts(bench, terms)
+
+
+def _exchange_equal_parts(bench: Bench, terms: _Terms) -> Finding:
+    """Do as context parallelism does. Each part tells its sender and its receiver."""
+    rank = terms.group.rank
+    parts = (terms.first + terms.second[rank]).to(terms.contribution)
+    received = bench.device.collectives(terms.group).all_to_all(parts)
+    return terms.compare("what was received", received, terms.first[rank] + terms.second)
+
+
+def _exchange_unequal_parts(bench: Bench, terms: _Terms) -> Finding:
+    """Do as expert parallelism does, where some ranks get no rows from a sender."""
+    rank = terms.group.rank
+    sent = [_rows_between(rank, other) for other in range(bench.ranks)]
+    expected = [_rows_between(other, rank) for other in range(bench.ranks)]
+    received = expert_parallel.all_to_all(
+        terms.group,
+        [len(rows) for rows in sent],
+        [len(rows) for rows in expected],
+        torch.cat(sent).to(terms.contribution),
+    )
+    return terms.compare("what was received in unequal parts", received, torch.cat(expected))
+
+
+def _rows_between(sender: int, receiver: int) -> Tensor:
+    rows = (1 + sender + 2 * receiver) % 3 * 64  # a rank always sends some to itself
+    index = torch.arange(rows * _ROW_WIDTH).view(rows, _ROW_WIDTH)
+    return 1 + (index + 7 * sender + 31 * receiver) % 101
 
 
 def _send_and_receive(bench: Bench) -> Iterator[Finding]:

@@ -1,6 +1,7 @@
-"""How fast the device's kernels, memory and links are, with all ranks at work."""
+"""How fast the device's kernels, memory and links are, and its host, with all ranks at work."""
 
 import math
+import time
 from collections.abc import Iterator
 from functools import partial
 
@@ -9,19 +10,23 @@ from torch import Tensor
 
 from loomtrain.devices.stopwatch import Stopwatch
 from loomtrain.diagnostics.doctor import report
-from loomtrain.diagnostics.doctor.bench import Bench
+from loomtrain.diagnostics.doctor.bench import Bench, tiny_run
 from loomtrain.diagnostics.doctor.check import DTYPE_NAMES, ONE_DEVICE, Check, Finding
 from loomtrain.parallel.mesh import Mesh
 from loomtrain.specs.layout import Layout
 
 _MIB = 1 << 20
 _LONG_ENOUGH = 0.01  # seconds for one product
+_TIMED_BLOCKS = 12  # so many that the embedding and the head hardly count
+_TIMED_PASSES = 4
 
 
 def checks(bench: Bench) -> Iterator[Check]:
     yield Check(report.MATMUL, partial(_matmul, bench))
     yield Check(report.ATTENTION, partial(_attention, bench))
     yield Check(report.MEMORY, partial(_memory, bench))
+    if not bench.device.capabilities.compiles_every_operation:
+        yield Check(report.HOST, partial(_host, bench))
     if bench.local_ranks > 1:
         yield Check(report.WITHIN_NODE, partial(_links, bench, within_node=True), ONE_DEVICE)
     if bench.ranks > bench.local_ranks:
@@ -61,6 +66,21 @@ def _memory(bench: Bench) -> Iterator[Finding]:
     size = 64 * _MIB if bench.on_cpu else 1024 * _MIB
     rate = Stopwatch(bench.device, bench.dtype).memory_rate(size)
     yield Finding(f"{rate / 1e9:.3g} GB/s", rate=rate)
+
+
+def _host(bench: Bench) -> Iterator[Finding]:
+    """Time a block that is so small that the device waits for Python to launch its kernels."""
+    alone = Layout()
+    run = tiny_run(bench.config, bench.mesh(alone), bench.dtype, alone, layers=_TIMED_BLOCKS)
+    best = math.inf
+    for _ in range(_TIMED_PASSES):
+        one_micro_batch = run.training_batch(0)[:1]
+        started = time.perf_counter()
+        run.train_step.forward_backward(one_micro_batch, 0)
+        best = min(best, time.perf_counter() - started)
+    seconds = best / _TIMED_BLOCKS
+    text = f"{seconds * 1e3:.2g} ms for both passes of a tiny block, uncompiled"
+    yield Finding(text, rate=1 / seconds)
 
 
 def _links(bench: Bench, within_node: bool) -> Iterator[Finding]:

@@ -10,6 +10,7 @@ from typing import Any
 MATMUL = "matmul peak"
 ATTENTION = "attention rate"
 MEMORY = "memory rate"
+HOST = "host time"
 WITHIN_NODE = "links within a node"
 BETWEEN_NODES = "links between nodes"
 
@@ -77,6 +78,7 @@ def as_json(outcomes: list[Outcome]) -> dict[str, Any]:
         for outcome in outcomes
     ]
     rates = {outcome.name: outcome.rate for outcome in outcomes}
+    blocks_per_second = rates.get(HOST)
     return {
         "passed": all(outcome.passed for outcome in outcomes),
         "versions": versions(),
@@ -84,6 +86,7 @@ def as_json(outcomes: list[Outcome]) -> dict[str, Any]:
         "matmul_flops": rates.get(MATMUL),
         "attention_flops": rates.get(ATTENTION),
         "memory_bytes_per_second": rates.get(MEMORY),
+        "host_seconds_per_block": 1 / blocks_per_second if blocks_per_second else None,
         "link_bytes_per_second": {
             "within_node": rates.get(WITHIN_NODE),
             "between_nodes": rates.get(BETWEEN_NODES),

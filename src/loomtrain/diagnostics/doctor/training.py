@@ -10,7 +10,9 @@ from torch import Tensor
 
 from loomtrain.checkpoint.meta import TrainState
 from loomtrain.checkpoint.snapshot import tensors_to_save
-from loomtrain.config.schema import Optim
+from loomtrain.compilation import requirements
+from loomtrain.config import Config
+from loomtrain.config.schema import Model, Optim
 from loomtrain.diagnostics.comparison import (
     GRADIENT_NORM,
     LOSS,
@@ -41,16 +43,35 @@ from loomtrain.specs.layout import Layout
 # Adam would turn the rounding in a gradient near zero into a whole step.
 _SGD = Optim(name="sgd", lr=0.3)
 _STEPS = 2  # the second shows whether the update has reached every rank
+# Each token goes to every expert, since bf16 could otherwise choose other ones than fp32.
+_MIXTRAL = {
+    "model_type": "mixtral",
+    "vocab_size": 509,
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 64,
+    "num_local_experts": 4,
+    "num_experts_per_tok": 4,
+}
+
+
+class _Case(NamedTuple):
+    """A way to train on the job's ranks."""
+
+    name: str
+    config: Config
+    layout: Layout
 
 
 def checks(bench: Bench) -> Iterator[Check]:
-    layouts = [Layout(dp=bench.ranks), bench.tensor_parallel, bench.pipeline, bench.launched.layout]
-    distinct_layouts = list(dict.fromkeys(layouts))
     for dtype in bench.dtypes:
-        for layout in distinct_layouts:
+        for case in _cases(bench):
             yield Check(
-                f"training on {layout}, {DTYPE_NAMES[dtype]}",
-                partial(_train, bench, layout, dtype),
+                f"training on {case.name}, {DTYPE_NAMES[dtype]}",
+                partial(_train, bench, case.config, case.layout, dtype),
                 _simpler_training(bench, dtype),
                 uses_the_rest=True,
             )
@@ -59,13 +80,48 @@ def checks(bench: Bench) -> Iterator[Check]:
         "save and resume", partial(_resume, bench), "exp_manager.checkpoint_dir=ANOTHER_FOLDER"
     )
 
-    if bench.config.compile.enabled and bench.device.compile_backend:
+    if _compiles(bench):
         for dtype in bench.dtypes:
             yield Check(
                 f"compiled training on {bench.tensor_parallel}, {DTYPE_NAMES[dtype]}",
-                partial(_train, bench, bench.tensor_parallel, dtype, compiled=True),
+                partial(_train, bench, bench.config, bench.tensor_parallel, dtype, compiled=True),
                 "compile.enabled=false",
             )
+
+
+def _cases(bench: Bench) -> list[_Case]:
+    """List the layout that the user has set, and each kind of parallelism that the ranks allow."""
+    config = bench.config
+    data_parallel = Layout(dp=bench.ranks)
+    layouts = [data_parallel, bench.tensor_parallel, bench.pipeline, bench.launched.layout]
+    if bench.ranks % 2 == 0:
+        layouts.append(Layout(dp=bench.ranks // 2, cp=2))
+    cases = [_Case(str(layout), config, layout) for layout in dict.fromkeys(layouts)]
+    if bench.ranks == 1:
+        return cases
+
+    # Lazy tensors cannot be freed, as ZeRO-3 needs.
+    for stage in (2,) if bench.device.capabilities.lazy_tensors else (2, 3):
+        strategy = replace(config.distributed_strategy, zero1=True, zero_stage=stage)
+        sharded = replace(config, distributed_strategy=strategy)
+        cases.append(_Case(f"{data_parallel} with ZeRO-{stage}", sharded, data_parallel))
+
+    expert_parallel = Layout(dp=bench.ranks, ep=2)
+    if bench.ranks % 2 == 0 and expert_parallel not in layouts:
+        cases.append(_Case(str(expert_parallel), _with_experts(config), expert_parallel))
+    return cases
+
+
+def _with_experts(config: Config) -> Config:
+    """Return the config with a tiny Mixtral in place of its model."""
+    return replace(config, model=Model(model_config=_MIXTRAL))
+
+
+def _compiles(bench: Bench) -> bool:
+    backend = bench.device.compile_backend
+    if backend == "inductor" and requirements.torch_is_too_old():
+        return False
+    return bench.config.compile.enabled and backend is not None
 
 
 def _simpler_training(bench: Bench, dtype: torch.dtype) -> str | None:
@@ -92,9 +148,9 @@ def _train_step(run: RankRun, step: int) -> _TrainedStep:
 
 
 def _train(
-    bench: Bench, layout: Layout, dtype: torch.dtype, compiled: bool = False
+    bench: Bench, config: Config, layout: Layout, dtype: torch.dtype, compiled: bool = False
 ) -> Iterator[Finding]:
-    config = replace(bench.config, model=replace(bench.config.model, optim=_SGD))
+    config = replace(config, model=replace(config.model, optim=_SGD))
     reference = tiny_run(config, bench.plain_cpu(), torch.float32, layout)
     run = tiny_run(config, bench.mesh(layout), dtype, layout, compiled)
     graphs_before = bench.device.graph_counts()
