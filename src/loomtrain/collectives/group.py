@@ -83,15 +83,9 @@ class Group:
 
 
 def wait_for(*works: dist.Work) -> None:
-    """Wait for collectives or transfers that have been started.
-
-    Gloo raises a plain RuntimeError, which `launch/` could not tell from a bug in the caller.
-    """
-    try:
-        for work in works:
-            work.wait()
-    except RuntimeError as error:
-        raise dist.DistNetworkError(str(error)) from error
+    """Wait for collectives or transfers that have been started."""
+    for work in works:
+        work.wait()
 
 
 def _attempt(action: Callable[[], Any]) -> tuple[Any, Exception | None]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from loomtrain.compilation import requirements
 from loomtrain.compilation.cache import GraphCache
 from loomtrain.compilation.cache_key import cache_for, has_uneven_shards
 from loomtrain.compilation.regions import Region, RegionFunction, compile_region, wrap_regions
@@ -56,6 +57,10 @@ class Compiler:
         self._graphs_published = 0
         # The default cache serves all configs, so only this config's entries explain a miss there.
         self._config_name = None if config.compiler_cache_url else config.name
+        too_old = requirements.torch_is_too_old()
+        if self._uses_cache and too_old:
+            self.works = False
+            logger.info(f"{too_old}, so the run goes uncompiled.")
 
         # All blocks get one backend, or torch would trace each of them anew.
         self._backend: Callable[..., Any] | None = None
@@ -107,10 +112,12 @@ class Compiler:
     def _give_up(self, error: Exception) -> None:
         self.works = False
         cause = getattr(error, "inner_exception", error)  # which only some of torch's errors have
-        first_line = str(cause).strip().partition("\n")[0]
+        reason = str(cause).strip().partition("\n")[0]
+        if self._uses_cache:
+            reason = requirements.missing_tool(self._device.name) or reason
         # A node's ranks fail alike, so only its first shows the message.
         level = logging.WARNING if self._device.local_rank == 0 else logging.DEBUG
-        logger.log(level, f"Compiling failed, so the run continues uncompiled: {first_line}")
+        logger.log(level, f"Compiling failed, so the run continues uncompiled: {reason}")
 
     def _agree(self, error: Exception | None) -> None:
         """Make the tensor-parallel ranks fall back together, once each has compiled a graph.

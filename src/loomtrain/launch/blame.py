@@ -91,7 +91,7 @@ def _name_culprit(culprit: _Suspect, silent_ranks: list[int], deadlines: Deadlin
         limit = f"trainer.hang_timeout={deadlines.hang_timeout:g} seconds"
         message = (
             f"Rank {short_list(silent_ranks)} stopped responding ({limit}).\n"
-            f"{culprit.title} waited in vain: {failure.message}"
+            f"A rank that waited reports: {failure.message}"
         )
         return Failure(FailureKind.STALLED, message)
     if failure.kind.decides_for_job or failure.kind in _SELF_CONTAINED:

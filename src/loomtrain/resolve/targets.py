@@ -71,6 +71,8 @@ def load(key: str, target: str) -> Any:
     if names_a_file and not os.path.isfile(file):  # noqa: PTH113
         raise UserError(f"{key}._target_ names {file}, which does not exist. Check the path.")
 
+    # Or `torch.cuda.is_available()` in the file would start CUDA, and no rank could be forked.
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     try:
         if not names_a_file:
             return resolve_name(target)

@@ -21,6 +21,7 @@ from loomtrain.specs.layout import Layout
 @dataclass(frozen=True)
 class RankUsage:
     peak_bytes: int
+    peak_reserved_bytes: int
     graphs_compiled: int
     graphs_from_cache: int
 
@@ -28,7 +29,9 @@ class RankUsage:
 def gather_usage(run: RankRun) -> list[RankUsage]:
     """Return on the first rank what each rank has used. All ranks call this."""
     compiled, from_cache = run.device.graph_counts()
-    usage = RankUsage(run.device.peak_bytes(), compiled, from_cache)
+    usage = RankUsage(
+        run.device.peak_bytes(), run.device.peak_reserved_bytes(), compiled, from_cache
+    )
     return run.mesh.object_group.gather_object(usage)
 
 
@@ -75,6 +78,7 @@ def make_summary(
         precision=run.precision,
         layout=_sizes_of(run.mesh.layout),
         peak_bytes=[rank.peak_bytes for rank in usage],
+        peak_reserved_bytes=[rank.peak_reserved_bytes for rank in usage],
         first_step_seconds=first_step_seconds,
         graphs_compiled=sum(rank.graphs_compiled for rank in usage),
         graphs_from_cache=sum(rank.graphs_from_cache for rank in usage),

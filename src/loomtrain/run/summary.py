@@ -56,6 +56,7 @@ class Summary:
     precision: str | None = None
     layout: dict[str, int] | None = None
     peak_bytes: list[int] | None = None  # by rank
+    peak_reserved_bytes: list[int] | None = None
     first_step_seconds: float | None = None
     graphs_compiled: int | None = None
     graphs_from_cache: int | None = None

@@ -66,7 +66,7 @@ def test_without_a_failure_the_value_is_the_first_ranks():
         (
             [SILENT, reported(Kind.PEER_LOST), SILENT],
             Kind.STALLED,
-            f"Rank 0, 2 {STOPPED_RESPONDING}\nRank 1 waited in vain: cause",
+            f"Rank 0, 2 {STOPPED_RESPONDING}\nA rank that waited reports: cause",
         ),
         # A death goes before any report.
         (

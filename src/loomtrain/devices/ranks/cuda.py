@@ -35,6 +35,9 @@ class CudaRank(RankDevice):
     def peak_bytes(self) -> int:
         return torch.cuda.max_memory_allocated(self.torch_device)
 
+    def peak_reserved_bytes(self) -> int:
+        return torch.cuda.max_memory_reserved(self.torch_device)
+
     def peak_bf16_flops(self) -> float | None:
         gpu_name = torch.cuda.get_device_name(self.torch_device)
         for model, flops in GPU_FLOPS.items():
