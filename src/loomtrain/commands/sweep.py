@@ -23,7 +23,8 @@ from loomtrain.resolve.load import load_request
 from loomtrain.resolve.tasks import validation_metrics
 from loomtrain.run.directory import RunDirectory, experiment_dir
 from loomtrain.run.lookup import continuing, experiment_dirs, has_begun
-from loomtrain.run.report import Table, shown, write_sweep_report
+from loomtrain.run.report import shown, write_sweep_report
+from loomtrain.run.section import Table
 from loomtrain.run.summary import Status
 from loomtrain.utils import console
 from loomtrain.utils.files import digest

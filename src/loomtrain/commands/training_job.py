@@ -115,7 +115,7 @@ class TrainingJob:
         console.say(describe_nothing_to_do(self.directory, summary))
         updated = self.exporter.export_again(summary) if self.settings.export_model else summary
         if self.run.mesh.rank == 0 and (updated != summary or not self.directory.report.exists()):
-            self._write_report(updated)
+            write_run_report(self.directory, updated)
         return updated
 
     def restore(self, callbacks: list[Callback]) -> Progress:
@@ -323,14 +323,10 @@ class TrainingJob:
             tables = score_tables(summary.class_scores, summary.confusion)
             for line in describe_ending(self.run, self.directory, summary, tables.as_text()):
                 console.say(line)
-            self._write_report(summary)
+            write_run_report(self.directory, summary)
             return summary
 
         return self.group.on_first_rank(on_first_rank)
-
-    def _write_report(self, summary: Summary) -> None:
-        tables = score_tables(summary.class_scores, summary.confusion)
-        write_run_report(self.directory, summary, tables.sections(summary.step_of_model))
 
     def _details_of_result(self, progress: Progress, outcome: LoopOutcome) -> ValidationDetails:
         if outcome.interrupted:

@@ -4,10 +4,12 @@ To write it: python -m loomtrain.config.docs > docs/config-reference.md
 """
 
 import sys
+from dataclasses import replace
 from itertools import groupby
 
 from loomtrain.config.advice import describe
-from loomtrain.config.conditions import When
+from loomtrain.config.conditions import When, Without
+from loomtrain.config.schema import MOST_RANKS
 from loomtrain.config.schema.declare import Rules
 from loomtrain.config.settings import SETTINGS, Setting
 from loomtrain.config.values import shown
@@ -19,7 +21,12 @@ _INTRODUCTION = (
     "A key marked * decides what is trained, so setting it changes a run's fingerprint.\n"
     "The words in italics say when a key has an effect. "
     "If you set it at other times, loomtrain names it at startup.\n"
+    "A key marked † has an effect only on the kinds of data that it describes, "
+    "and never on Megatron's files.\n"
 )
+
+# The conditions of the keys that are marked †.
+_OF_ROWS = (Without("data.data_prefix"), When.DATA_USES_IT)
 
 
 def config_reference() -> str:
@@ -43,13 +50,27 @@ def _table_row(setting: Setting, section: str) -> str:
     name = f"`{setting.key.removeprefix(section + '.')}`"
     if not setting.free:
         name += " *"
-    default = setting.rules.chosen or f"`{shown(setting.default)}`"
-    values = describe(setting.annotation, setting.rules)
-    return f"| {name} | {default} | {values} | {_meaning(setting.rules)} |"
+
+    rules = setting.rules
+    if all(condition in rules.conditions for condition in _OF_ROWS):
+        name += " †"
+        others = [condition for condition in rules.conditions if condition not in _OF_ROWS]
+        rules = replace(rules, conditions=tuple(others))
+    default = rules.chosen or f"`{shown(setting.default)}`"
+    return f"| {name} | {default} | {_values(setting)} | {_meaning(rules)} |"
+
+
+def _values(setting: Setting) -> str:
+    if setting.key == "distributed_strategy.auto":
+        return "a list of the keys in [parallel/auto.yaml](../conf/parallel/auto.yaml)"
+    rules = setting.rules
+    if rules.most == MOST_RANKS:  # config.md has that limit
+        rules = replace(rules, most=None)
+    return describe(setting.annotation, rules)
 
 
 def _meaning(rules: Rules) -> str:
-    if When.ALWAYS in rules.conditions:
+    if not rules.conditions or When.ALWAYS in rules.conditions:
         return rules.doc
     if When.NEVER in rules.conditions:
         return f"{rules.doc} *No effect.*"

@@ -38,4 +38,4 @@ def record_failure(
     directory.write_summary(summary, replace=is_first)
     with directory.transcript.open("a", encoding="utf-8") as transcript:
         transcript.write(f"{message}\n")
-    write_run_report(directory, summary, scores=[])
+    write_run_report(directory, summary)

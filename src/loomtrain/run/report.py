@@ -15,14 +15,14 @@ from loomtrain.run.charts import HEIGHT, WIDTH, Chart, Marker, lay_out
 from loomtrain.run.curves import run_curves, score_keys, sweep_curves
 from loomtrain.run.directory import RunDirectory
 from loomtrain.run.records import Restart
+from loomtrain.run.score_tables import score_tables
+from loomtrain.run.section import Section, Table
 from loomtrain.run.summary import Summary
 from loomtrain.utils.console import printable
 from loomtrain.utils.fencing import Fence
 from loomtrain.utils.files import atomic_write
 
 logger = logging.getLogger(__name__)
-
-Table = list[list[str]]  # the header first
 
 _TEMPLATE = Path(__file__).with_name("report.html.jinja")
 # A page begins with this. A file that does not is the user's, and is never replaced.
@@ -33,17 +33,6 @@ _SIGNATURE = (
 _RESTART_HEADER = ["when", "layout", "from step", "steps lost", "seconds lost"]
 _GREY = "#888"
 _GREEN = "#18863b"
-
-
-@dataclass(frozen=True)
-class Section:
-    """A table under its title."""
-
-    title: str
-    table: Table
-    # How dark each cell is, from 0 to 1. The header and each row's name have no entry.
-    shades: list[list[float]] = field(default_factory=list)
-    holds_texts: bool = False  # which wrap, and are aligned on the left
 
 
 @dataclass(frozen=True)
@@ -58,9 +47,11 @@ class Page:
     config: str = ""
 
 
-def write_run_report(directory: RunDirectory, summary: Summary, scores: list[Section]) -> None:
+def write_run_report(directory: RunDirectory, summary: Summary) -> None:
     def make_page() -> Page:
         restarts = directory.restarts()
+        tables = score_tables(summary.class_scores, summary.confusion)
+        scores = tables.sections(summary.step_of_model)
         return Page(
             title="/".join(directory.path.parts[-2:]),
             facts=_facts(summary),

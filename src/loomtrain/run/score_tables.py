@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from loomtrain.run.report import Section, Table
+from loomtrain.run.section import Section, Table
 from loomtrain.utils import console
 
 _LONGEST_NAME = 32  # on the console

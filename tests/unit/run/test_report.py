@@ -11,7 +11,7 @@ from helpers.html_page import HtmlPage
 from loomtrain import load_config
 from loomtrain.run import charts
 from loomtrain.run.directory import RunDirectory
-from loomtrain.run.report import Section, write_run_report
+from loomtrain.run.report import write_run_report
 from loomtrain.run.summary import Summary, WorstExample
 
 REPORT = Path("run/report.html")
@@ -31,7 +31,7 @@ def log_learning_rates(values):
 
 def test_a_curve_spans_the_plot_from_its_lowest_value_to_its_highest(directory):
     log_learning_rates([1.0, 3.0, 2.0, 5.0])
-    write_run_report(directory, FINISHED, [])
+    write_run_report(directory, FINISHED)
     [points] = HtmlPage(REPORT).polylines
     width = charts.RIGHT - charts.LEFT
     height = charts.BOTTOM - charts.TOP
@@ -45,7 +45,7 @@ def test_a_curve_spans_the_plot_from_its_lowest_value_to_its_highest(directory):
 )
 def test_any_curve_is_drawn_within_its_chart_on_a_small_page(directory, values):
     log_learning_rates(values)
-    write_run_report(directory, FINISHED, [])
+    write_run_report(directory, FINISHED)
     [points] = HtmlPage(REPORT).polylines
     assert REPORT.stat().st_size < 100_000
     for x, y in points:
@@ -56,7 +56,7 @@ def test_any_curve_is_drawn_within_its_chart_on_a_small_page(directory, values):
 @pytest.mark.parametrize("values", [[], [None]])
 def test_a_metric_without_values_gets_no_chart(directory, values):
     log_learning_rates(values)
-    write_run_report(directory, FINISHED, [])
+    write_run_report(directory, FINISHED)
     assert "svg" not in HtmlPage(REPORT).tags
 
 
@@ -74,9 +74,10 @@ def test_ticks_are_round_numbers(low, high, labels):
 
 
 def test_a_cell_gets_its_shade(directory):
-    section = Section("Matrix", [["", "a", "b"], ["a", "3", "1"]], shades=[[0.75, 0.25]])
-    write_run_report(directory, FINISHED, [section])
-    assert re.findall(r'--shade:(.+?)">(\d)', REPORT.read_text()) == [("0.75", "3"), ("0.25", "1")]
+    summary = Summary("finished", 4, confusion={"a": {"a": 3, "b": 1}, "b": {"a": 0, "b": 2}})
+    write_run_report(directory, summary)
+    cells = re.findall(r'--shade:(.+?)">(\d)', REPORT.read_text())
+    assert cells == [("0.75", "3"), ("0.25", "1"), ("0.0", "0"), ("1.0", "2")]
 
 
 @pytest.mark.parametrize(
@@ -86,7 +87,7 @@ def test_a_cell_gets_its_shade(directory):
 def test_a_layout_is_named_by_the_parallelism_that_it_uses(directory, sizes, text):
     layout = {"dp": 1, "tp": 1, "pp": 1, "virtual_pp": 1} | sizes
     summary = Summary("finished", 4, device="cpu", precision="fp32", layout=layout)
-    write_run_report(directory, summary, [])
+    write_run_report(directory, summary)
     assert f"cpu in fp32, {text}" in HtmlPage(REPORT).texts
 
 
@@ -101,7 +102,7 @@ def test_the_page_names_the_model_the_data_and_the_time(directory):
         validation_data=["c.txt"],
         seconds=3_725.4,
     )
-    write_run_report(directory, summary, [])
+    write_run_report(directory, summary)
     facts = dict(pairwise(HtmlPage(REPORT).texts))
     assert facts["model"] == "owner/base (llama, 1,234,567 parameters)"
     assert facts["training data"] == "a.txt, b.txt"
@@ -111,7 +112,7 @@ def test_the_page_names_the_model_the_data_and_the_time(directory):
 
 def test_the_worst_examples_get_the_columns_that_they_have(directory):
     worst = [WorstExample(None, "<b>one</b>", "bug", "billing"), WorstExample(2.5, "two", "a", "b")]
-    write_run_report(directory, Summary("finished", 4, exported_step=3, worst_examples=worst), [])
+    write_run_report(directory, Summary("finished", 4, exported_step=3, worst_examples=worst))
     assert (
         "The worst validation examples at step 3|loss|label|prediction|text|"
         "not finite|bug|billing|<b>one</b>|2.5000|a|b|two"
@@ -122,23 +123,30 @@ def test_a_users_text_stays_text(directory):
     markup = '"><script>alert(1)</script>'
     validation = {"global_step": 1, "val_samples": 1, f"val_loss/{markup}": 1.0}
     directory.record(validation)
-    summary = Summary("failed", 1, metrics=validation, error=f"{markup}\x1b")
-    write_run_report(directory, summary, [Section(markup, [[markup, markup], [markup, markup]])])
+    summary = Summary(
+        "failed",
+        1,
+        metrics=validation,
+        error=f"{markup}\x1b",
+        confusion={markup: {markup: 1}},
+        worst_examples=[WorstExample(1.0, markup, markup, markup)],
+    )
+    write_run_report(directory, summary)
 
     page = HtmlPage(REPORT)
     assert "script" not in page.tags
-    assert page.texts.count(markup) == 5  # the table's title and its cells
+    assert page.texts.count(markup) == 5  # twice as a class, and three times in the example
     assert f"validation: {markup}" in page.texts
     assert f"{markup}\\x1b" in page.texts
 
 
 def test_a_report_replaces_the_one_before(directory):
-    write_run_report(directory, Summary("interrupted", 2), [])
-    write_run_report(directory, FINISHED, [])
+    write_run_report(directory, Summary("interrupted", 2))
+    write_run_report(directory, FINISHED)
     assert "finished at step 4" in HtmlPage(REPORT).texts
 
 
 def test_a_page_of_the_users_own_is_not_replaced(directory):
     REPORT.write_text("mine")
-    write_run_report(directory, FINISHED, [])
+    write_run_report(directory, FINISHED)
     assert REPORT.read_text() == "mine"

@@ -154,7 +154,7 @@ WRITES = {
     "start": begin,
     "metrics": lambda directory: directory.record({"global_step": 4}),
     "summary": lambda directory: directory.write_summary(Summary("finished", 3)),
-    "report": lambda directory: write_run_report(directory, Summary("finished", 3), []),
+    "report": lambda directory: write_run_report(directory, Summary("finished", 3)),
     "renaming": lambda directory: directory.keep_earlier_exports(),
     "export": export_a_file,
     "save": lambda directory: (directory.checkpoint_folder / "step-4").write("file", list),

@@ -1,7 +1,7 @@
 import numpy as np
 
-from loomtrain.run.report import Section
 from loomtrain.run.score_tables import ScoreTables, shares_by_row
+from loomtrain.run.section import Section
 
 LONG_NAME = "two\nlines" + "x" * 40
 TABLES = ScoreTables(
