@@ -163,7 +163,9 @@ def test_every_key_that_depends_on_the_data_has_a_value_to_try():
     keys = {
         key for key, setting in SETTINGS.items() if When.DATA_USES_IT in setting.rules.conditions
     }
-    assert keys == {*DATA_VALUES, "data.class_weights"}  # which changes the loss, not the examples
+    change_no_training_example = {"data.class_weights", "data.score_trained_rows"}
+    need_other_data = {"data.decimal_mark", "data.merge_numeric_labels", "data.spaces_begin_words"}
+    assert keys == {*DATA_VALUES, *change_no_training_example, *need_other_data}
 
 
 def write_data(kind):
