@@ -6,7 +6,18 @@
 #   scripts/gpu_check.sh [FOLDER]                      results go to FOLDER, or $OUT,
 #                                                      or build/gpu-check/
 #
-# PYTHON names the interpreter that has torch. TIME_LIMIT is in seconds.
+# The machine needs x86-64 Linux, pip, torch 2.11 or later, and g++. PYTHON names the interpreter
+# that has torch. What it lacks is installed from build/wheels/ into a temporary folder. The wheels
+# leave out `datasets`, `pyarrow`, `tensorboard` and `zstandard`, which no part needs. Where
+# loomtrain is installed already, skip the download.
+#
+# Read summary.txt first. A part that fails does not stop the next. The script ends within
+# TIME_LIMIT seconds, 560 by default, and names the parts for which no time was left.
+#
+# The benchmarks are those of benchmarks/offline.py, in bf16 with random weights. loomtrain compiles
+# from an empty cache. On Qwen's shape, the quicker of eager and compiled Trainer counts; elsewhere
+# Trainer is eager. On a CPU the models are small, and the figures show only that the script works.
+# It has not been run on a GPU.
 set -uo pipefail
 
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -25,7 +36,7 @@ case ${1:-} in
     exec "$python" "$root/scripts/wheels.py" download "$wheels" "${@:2}"
     ;;
   -*)
-    sed -n '2,9s/^# \?//p' "$0"  # the comment above
+    sed -n '2,/^set /s/^# \?//p' "$0"  # the comment above
     exit 2
     ;;
 esac
