@@ -231,7 +231,7 @@ class TrainingJob:
         loop = TrainingLoop(
             run, self.control, self.directory, state, progress.best, saver, callbacks, loggers
         )
-        if run.config.compile.enabled and run.device.compile_backend:
+        if run.compiler is not None and run.compiler.works:
             console.say(
                 "Compiling the model. "
                 "Unless its graphs are in the cache, the first step can take minutes."
