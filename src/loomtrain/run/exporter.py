@@ -71,9 +71,9 @@ class Exporter:
 
     def _export_missing_adapter(self, step: int) -> None:
         adapter = self.directory.adapter
-        if not self.config.model_alignment_strategy.peft or self.group.on_first_rank(
-            adapter.exists
-        ):
+        if not self.config.model_alignment_strategy.peft:
+            return
+        if self.group.on_first_rank(adapter.exists):
             return
         problem = self.problem_with(step)
         if problem:

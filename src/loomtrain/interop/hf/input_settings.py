@@ -1,5 +1,6 @@
 """How a run read its rows. An export carries this, so a copy reads new rows in the same way."""
 
+from pathlib import PurePath
 from typing import Any
 
 from loomtrain.config.run_settings import RunSettings, without_arguments
@@ -33,10 +34,19 @@ _METHODS = tuple(f"model_alignment_strategy.{name}" for name in ALIGNMENT_TASKS)
 
 
 def input_settings(settings: RunSettings) -> dict[str, Any]:
-    """Return the content of the file, by dotted key. Of a user's own task it has only the name."""
+    """Return the content of the file, by dotted key."""
     values = settings.values
     keys = [key for key in (*INPUT_KEYS, *_TASK_KEYS, *_METHODS) if key in values]
-    return {key: without_arguments(key, values[key]) for key in keys}
+    return {key: values[key] for key in keys} | {"task": _public_task(values["task"])}
+
+
+def _public_task(stored: str | dict[str, Any]) -> str | dict[str, Any]:
+    """Return only the name of a user's own task, since an export may be published."""
+    task = without_arguments("task", stored)
+    # What came from the environment is stored as a placeholder, which is no string.
+    if isinstance(task, dict) and isinstance(task.get("_target_"), str):
+        return {"_target_": PurePath(task["_target_"]).name}
+    return task
 
 
 def read_input_settings(source: ModelSource) -> dict[str, Any] | None:
