@@ -227,3 +227,12 @@ def test_a_model_of_an_own_task_that_does_not_say_what_its_outputs_mean_is_doubt
     (model / "loomtrain.json").write_text('{"task": {"_target_": "mine.py:Mine"}}')
     predicted(model, ["w1"])
     assert "set problem_type in its config.json" in told()
+
+
+@pytest.mark.parametrize("other", ["instruction", "question"])
+def test_a_row_with_two_prompts_and_no_answer_is_asked_by_the_one_that_is_named(zoo, other):
+    rows = [{other: "w1", "prompt": "w2"}]
+    with pytest.raises(UserError, match=f"data.text_column={other} or data.text_column=prompt"):
+        predicted(zoo.folder("llama"), rows)
+    [fed] = fed_to_model(zoo.folder("llama"), rows, "data.text_column=prompt", max_new_tokens=1)
+    assert fed.tokens[-1] == 7  # w2

@@ -102,6 +102,7 @@ class PromptReader:
             prompt, answer = answered
             return self._of_column(fields, prompt, answer=answer)
         if fields.has(*columns.PROMPT_COLUMNS):
+            _refuse_two_prompts(fields)
             return self._of_column(fields, *columns.PROMPT_COLUMNS)
 
         if columns.has_tokenized_pair(fields):
@@ -182,6 +183,17 @@ class PromptReader:
 
     def _of_messages(self, fields: Fields, messages: list[Message]) -> TokenizedChat:
         return self._encoder.prompt_for(conversation_of(fields, messages))
+
+
+def _refuse_two_prompts(fields: Fields) -> None:
+    """In training, the name of the answer's column chooses between these. This row has none."""
+    instruction = fields.has("instruction", "question")
+    prompt = fields.has("prompt")
+    if instruction and prompt:
+        raise UserError(
+            f"{fields.location} has both {instruction!r} and {prompt!r}. Name the one that the "
+            f"model was trained on: data.text_column={instruction} or data.text_column={prompt}"
+        )
 
 
 def _before_answer(chat: TokenizedChat, last: bool) -> TokenizedChat:
