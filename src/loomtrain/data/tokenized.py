@@ -1,5 +1,7 @@
 """Rows that come tokenized: their lists of numbers, checked, and without their padding."""
 
+from dataclasses import dataclass, replace
+
 import numpy as np
 import xxhash
 
@@ -14,6 +16,24 @@ TOKEN_COLUMNS = ("input_ids", "attention_mask", "token_type_ids")
 NO_TOKENS = Finding("row-without-tokens", "{row} has no tokens, and is skipped.")
 
 _LIMIT = 2**31  # the cache holds int32
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Where a row that is too long loses tokens."""
+
+    at_start: bool = False
+    keeps_frame: bool = False  # whether the outermost token on that side stays, such as [SEP]
+
+    def apply(self, places: np.ndarray, longest: int) -> np.ndarray:
+        """Return which of a row's places are left."""
+        if self.at_start:
+            return replace(self, at_start=False).apply(places[::-1], longest)[::-1]
+        last = places[-1] if self.keeps_frame else places[longest - 1]
+        return np.append(places[: longest - 1], last)
+
+
+_AT_END = Cut()
 
 
 def read_numbers(row: Row, column: str, count: int | None = None, least: int = 0) -> np.ndarray:
@@ -37,13 +57,12 @@ def read_numbers(row: Row, column: str, count: int | None = None, least: int = 0
 
 
 def read_tokenized(
-    row: Row, tally: Tally, longest: int | None, labels: bool = False, framed: bool = False
+    row: Row, tally: Tally, longest: int | None, labels: bool = False, cut: Cut = _AT_END
 ) -> Columns:
     """Return the `tokens` of a row that has `input_ids`, and its `types` if it has them.
 
     With `labels`, those are read too. Padding is left out, and a row that has nothing else gives
-    no columns. With no `longest` the row stays whole. A `framed` row keeps its closing token when
-    it is truncated.
+    no columns. With no `longest` the row stays whole.
     """
     tokens = read_numbers(row, "input_ids")
     columns = {"tokens": tokens}
@@ -60,8 +79,7 @@ def read_tokenized(
         return {}
     if longest is not None and len(kept) > longest:
         tally.truncated += 1
-        last = kept[-1] if framed else kept[longest - 1]
-        kept = np.append(kept[: longest - 1], last)
+        kept = cut.apply(kept, longest)
 
     columns = {name: values[kept] for name, values in columns.items()}
     _add_to_types_digest(tally, columns)

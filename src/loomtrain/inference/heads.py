@@ -22,7 +22,7 @@ class Classes(Predictor):
     @cached_property
     def _encoder(self) -> TextEncoder | TokenizedTextEncoder:
         if self.is_tokenized:
-            return TokenizedTextEncoder(self.longest, self.is_causal)
+            return TokenizedTextEncoder(self._tokenizer, self.longest, self.is_causal)
         return TextEncoder(self.data, self.tokenizer, self.longest)
 
     def notices(self) -> list[str]:

@@ -72,7 +72,7 @@ class Tags(AtPositions):
     @cached_property
     def _encoder(self) -> SentenceEncoder:
         if self.is_tokenized:
-            return TokenizedWordEncoder(self.data, self.longest, self.is_causal)
+            return TokenizedWordEncoder(self.data, self._tokenizer, self.longest, self.is_causal)
         return WordEncoder(self.data, self.tokenizer, self.longest)
 
     def join_lines(self, rows: Iterator[Row]) -> Iterator[Row]:

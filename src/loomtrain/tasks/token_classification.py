@@ -64,7 +64,8 @@ class TagReader(ClassReader):
         first_row = next(self.join_lines(source.rows()), None) or source.first()
         encoder: SentenceEncoder
         if first_row.column("input_ids"):
-            encoder = TokenizedWordEncoder(data, self.seq_length, self.architecture.causal)
+            causal = self.architecture.causal
+            encoder = TokenizedWordEncoder(data, self.tokenizer, self.seq_length, causal)
             input_columns = list(TOKEN_COLUMNS)
         else:
             tokenizer = self.require_tokenizer(f"{source.location} holds text")

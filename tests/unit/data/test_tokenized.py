@@ -8,7 +8,7 @@ import xxhash
 from loomtrain import UserError
 from loomtrain.data import Location, Row
 from loomtrain.data.token_cache import Tally
-from loomtrain.data.tokenized import read_tokenized
+from loomtrain.data.tokenized import Cut, read_tokenized
 
 
 def read(values, tally=None, longest=None, **options):
@@ -31,10 +31,18 @@ def test_a_table_may_hold_the_tokens_as_json():
     assert read({"input_ids": "[5, 6]"}) == {"tokens": [5, 6]}
 
 
-@pytest.mark.parametrize(("framed", "tokens"), [(False, [1, 5, 6]), (True, [1, 5, 2])])
-def test_truncation_keeps_the_closing_token_of_a_framed_row(framed, tokens):
+@pytest.mark.parametrize(
+    ("cut", "tokens"),
+    [
+        (Cut(), [1, 5, 6]),
+        (Cut(keeps_frame=True), [1, 5, 2]),
+        (Cut(at_start=True), [6, 7, 2]),
+        (Cut(at_start=True, keeps_frame=True), [1, 7, 2]),
+    ],
+)
+def test_truncation_keeps_the_outer_tokens_of_a_framed_row(cut, tokens):
     tally = Tally()
-    assert read({"input_ids": [1, 5, 6, 7, 2]}, tally, 3, framed=framed) == {"tokens": tokens}
+    assert read({"input_ids": [1, 5, 6, 7, 2]}, tally, 3, cut=cut) == {"tokens": tokens}
     assert tally.truncated == 1
 
 

@@ -73,6 +73,7 @@ TEXT_CASES = {  # the file's type, the tokenizer's settings, and those of the ru
     "pairs": ("parquet", {}, [PAIRS, SPLIT_SPECIAL]),
     "cut on the left": ("jsonl", {"truncation_side": "left"}, [PAIRS]),
     "token ids": ("jsonl", {}, []),
+    "token ids cut on the left": ("jsonl", {"truncation_side": "left"}, []),
 }
 TAG_CASES = {
     "windows": ("csv", {}, [SPLIT_SPECIAL]),
@@ -80,6 +81,11 @@ TAG_CASES = {
     "truncated": ("parquet", {}, ["data.split_long_rows=false"]),
     "cut on the left": ("jsonl", {"truncation_side": "left"}, ["data.split_long_rows=false"]),
     "token ids": ("jsonl", {}, []),
+    "token ids cut on the left": (
+        "jsonl",
+        {"truncation_side": "left"},
+        ["data.split_long_rows=false"],
+    ),
 }
 LABELLED_CASES = [
     (task, name) for task in LABELS for name in (TAG_CASES if "token" in task else TEXT_CASES)
@@ -109,7 +115,7 @@ def test_a_labelled_row_gets_the_tokens_of_its_training(zoo, task, name):
     is_tagging = task == "token_classification"
     suffix, tokenizer_settings, settings = (TAG_CASES if is_tagging else TEXT_CASES)[name]
     random = np.random.default_rng(LABELLED_CASES.index((task, name)))
-    rows = labelled_rows(task, name == "token ids", random)
+    rows = labelled_rows(task, name.startswith("token ids"), random)
     model = "bert+tags" if is_tagging else "bert_classes"
     base = edited(zoo, model, problem_type=PROBLEM_TYPES.get(task))
     with_json(base, "tokenizer_config.json", **tokenizer_settings)

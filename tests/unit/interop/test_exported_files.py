@@ -117,6 +117,13 @@ def test_a_copy_knows_the_run_s_columns(zoo):
     assert columns.items() <= read_input_settings(Path("copy")).items()
 
 
+def test_a_copy_names_an_own_task_without_its_private_folder(zoo):
+    Path("mine.py").write_text("import loomtrain\nclass Mine(loomtrain.Classification): pass\n")
+    folder = exported(zoo.config("bert_classes"), "task={_target_: mine.py:Mine}")
+    assert read_input_settings(folder)["task"] == {"_target_": "mine.py:Mine"}
+    assert not any(bytes(Path.cwd()) in file.read_bytes() for file in folder.iterdir())
+
+
 def test_a_folder_s_settings_cannot_name_other_keys():
     Path("loomtrain.json").write_text('{"data.text_column": "a", "data.chat_template": "/file"}')
     settings = read_input_settings(Path())
@@ -190,6 +197,11 @@ class TestATokenizerThatTruncatesOnTheLeft:
         return spec.tokenizer.hf.decode(spec.data.train[0]["tokens"])
 
     def test_does_so_in_training(self, words):
+        assert self.first_row(inputs_of(*words)) == "[CLS] w3 w4 w5 [SEP]"
+
+    def test_does_so_to_token_ids(self, words):
+        tokens = transformers.AutoTokenizer.from_pretrained("base")(self.TEXT)["input_ids"]
+        write_rows(Path("rows.jsonl"), [{"input_ids": tokens, "label": label} for label in "xy"])
         assert self.first_row(inputs_of(*words)) == "[CLS] w3 w4 w5 [SEP]"
 
     def test_does_so_once_it_is_exported(self, words):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from loomtrain.data import Columns, Tokenizer
+from loomtrain.data.tokenized import Cut
 from loomtrain.data.windows import Frame, windows_of
 
 # Far more than any token has. Text past this cannot reach the model, so it is not tokenized.
@@ -58,6 +59,13 @@ def within_reach(text: str, limit: int, tokenizer: Tokenizer) -> str:
     if tokenizer.hf.truncation_side == "left":
         return text[-characters:]
     return text[:characters]
+
+
+def cut_for(tokenizer: Tokenizer | None, causal: bool) -> Cut:
+    """Return how token ids are truncated: as the tokenizer would truncate their text."""
+    if tokenizer and tokenizer.settings.get("truncation_side") == "left":
+        return Cut(at_start=True, keeps_frame=bool(tokenizer.info.before))
+    return Cut(keeps_frame=not causal)
 
 
 def for_labelled_texts(tokenizer: Tokenizer, split_special: bool, token_types: int) -> Tokenizer:

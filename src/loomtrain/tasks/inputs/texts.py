@@ -8,8 +8,8 @@ from loomtrain.config.schema import Data
 from loomtrain.data import Row, Tokenizer
 from loomtrain.data.token_cache import Tally
 from loomtrain.data.tokenization import groups
-from loomtrain.data.tokenized import read_tokenized
-from loomtrain.tasks.inputs.base import Input, within_reach
+from loomtrain.data.tokenized import Cut, read_tokenized
+from loomtrain.tasks.inputs.base import Input, cut_for, within_reach
 from loomtrain.tasks.reading.options import Options, tokenizer_key
 
 # A row counts as no fewer characters. It waits with all its columns until its group is tokenized.
@@ -28,7 +28,7 @@ class TextOptions(Options):
 @dataclass(frozen=True)
 class TokenizedTextOptions(Options):
     limit: int
-    is_framed: bool  # whether a truncated row keeps its closing token
+    cut: Cut
 
 
 class EncodedText(NamedTuple):
@@ -82,13 +82,13 @@ class TextEncoder:
 class TokenizedTextEncoder:
     """Encodes rows that hold the token ids of their texts."""
 
-    def __init__(self, limit: int, causal: bool) -> None:
-        self.options = TokenizedTextOptions(limit, is_framed=not causal)
+    def __init__(self, tokenizer: Tokenizer | None, limit: int, causal: bool) -> None:
+        self.options = TokenizedTextOptions(limit, cut_for(tokenizer, causal))
 
     def inputs(self, rows: Iterable[Row], tally: Tally) -> Iterator[tuple[Row, Input]]:
         """Yield each row with its input. One that is all padding has no tokens."""
         for row in rows:
-            columns = read_tokenized(row, tally, self.options.limit, framed=self.options.is_framed)
+            columns = read_tokenized(row, tally, self.options.limit, cut=self.options.cut)
             yield row, Input.of_columns(columns)
 
 

@@ -10,12 +10,12 @@ from loomtrain.config.schema import Data
 from loomtrain.data import IGNORE, Row, Tokenizer
 from loomtrain.data.diagnostics import Finding
 from loomtrain.data.token_cache import Tally
-from loomtrain.data.tokenized import read_tokenized
+from loomtrain.data.tokenized import Cut, read_tokenized
 from loomtrain.data.tokenizer_info import HfTokenizer
 from loomtrain.data.windows import Frame
 from loomtrain.errors import UserError
 from loomtrain.tasks.cells import as_list
-from loomtrain.tasks.inputs.base import CHARACTERS_A_TOKEN, NO_TOKEN, Input
+from loomtrain.tasks.inputs.base import CHARACTERS_A_TOKEN, NO_TOKEN, Input, cut_for
 from loomtrain.tasks.reading.options import Options, tokenizer_key
 
 WORD_COLUMNS = ("tokens", "words")
@@ -42,6 +42,7 @@ class WordOptions(Options):
 class TokenizedWordOptions(Options):
     limit: int
     causal: bool
+    cut: Cut
     split_long_rows: bool
 
 
@@ -90,21 +91,21 @@ class WordEncoder:
 class TokenizedWordEncoder:
     """Encodes rows that hold token ids. Any token may have a tag, so an input has all positions."""
 
-    def __init__(self, data: Data, limit: int, causal: bool) -> None:
-        self.options = TokenizedWordOptions(limit, causal, data.split_long_rows)
+    def __init__(self, data: Data, tokenizer: Tokenizer | None, limit: int, causal: bool) -> None:
+        cut = cut_for(tokenizer, causal)
+        self.options = TokenizedWordOptions(limit, causal, cut, data.split_long_rows)
 
     def inputs(self, rows: Iterable[Row], tally: Tally) -> Iterator[tuple[Row, Input]]:
         """Yield each row with its input, which is whole if long rows are divided."""
         for row in rows:
-            columns = read_tokenized(row, tally, self._truncate_at, framed=not self.options.causal)
+            columns = read_tokenized(row, tally, self._truncate_at, cut=self.options.cut)
             sentence = Input.of_columns(columns)
             yield row, replace(sentence, positions=np.arange(len(sentence.tokens)))
 
     def tags(self, row: Row) -> list[int]:
         """Return the row's `labels`, for the tokens that its input has."""
         row.get("labels", "data.train_dir")  # refuses a row without them
-        is_framed = not self.options.causal
-        columns = read_tokenized(row, Tally(), self._truncate_at, labels=True, framed=is_framed)
+        columns = read_tokenized(row, Tally(), self._truncate_at, labels=True, cut=self.options.cut)
         if "labels" in columns:
             return columns["labels"].tolist()
         return [IGNORE] * len(columns.get("tokens", ()))
@@ -128,11 +129,24 @@ def word_column(row: Row, text_column: str) -> str:
 def words_of(row: Row, text_column: str) -> list[str]:
     column = word_column(row, text_column)
     value = row.get(column, "data.text_column")
-    is_sentence = isinstance(value, str) and _OPENS_WITH_BRACKET_WORD.match(value)
-    words = None if is_sentence else as_list(value)
+    words = _printed_words(value) if isinstance(value, str) else as_list(value)
     if words is None:
         return row.text(column, "data.text_column").split()
     return [_as_text(word, row, column) for word in words]
+
+
+def _printed_words(text: str) -> list[object] | None:
+    """Return the words of a printed list, or None for a sentence, even one such as (1996)."""
+    if _OPENS_WITH_BRACKET_WORD.match(text):
+        return None
+    words = as_list(text)
+    if not words:
+        return words
+
+    has_quoted_word = "'" in text or '"' in text
+    # A tuple of one word is printed with a comma after it.
+    is_quotation = len(words) == 1 and text.rstrip().endswith(('")', "')"))
+    return words if has_quoted_word and not is_quotation else None
 
 
 def _as_text(word: object, row: Row, column: str) -> str:

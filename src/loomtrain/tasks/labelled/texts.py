@@ -67,7 +67,7 @@ def read_texts(
 
 
 def _read_token_ids(reader: Reader, source: Source, answers: Answers[Summary]) -> TokenCache:
-    encoder = TokenizedTextEncoder(reader.seq_length, reader.architecture.causal)
+    encoder = TokenizedTextEncoder(reader.tokenizer, reader.seq_length, reader.architecture.causal)
 
     def encode(rows: Iterator[Row], tally: Tally) -> Iterator[Cells]:
         for row, text in encoder.inputs(rows, tally):

@@ -12,7 +12,7 @@ from loomtrain.data.document_marks import Marked
 from loomtrain.data.lengths import ExampleLengths
 from loomtrain.data.token_cache import Tally
 from loomtrain.data.token_stream import TokenBlocks
-from loomtrain.data.tokenized import TOKEN_COLUMNS, read_tokenized
+from loomtrain.data.tokenized import TOKEN_COLUMNS, Cut, read_tokenized
 from loomtrain.data.windows import NEXT_LABEL
 from loomtrain.errors import UserError
 from loomtrain.resolve.stop_tokens import listed
@@ -162,9 +162,10 @@ class PretrainingReader(Reader):
     ) -> Iterator[Columns]:
         causal = options.causal
         truncate_at = None if options.split_long_rows else options.limit
+        cut = Cut(keeps_frame=not causal)
         targets = 0
         for row in rows:
-            columns = read_tokenized(row, tally, truncate_at, labels=causal, framed=not causal)
+            columns = read_tokenized(row, tally, truncate_at, labels=causal, cut=cut)
             if not columns:
                 continue
             tally.examples += 1
