@@ -27,6 +27,7 @@ from loomtrain.launch.ring import Ring
 from loomtrain.launch.secret import agree_on_secret
 from loomtrain.utils import console
 from loomtrain.utils.fencing import Fence
+from loomtrain.utils.files import DiskFullError
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,9 @@ def explained_errors() -> Iterator[None]:
         raise
     except Exception as error:
         console.log(traceback.format_exc().strip(), always=True)
-        if isinstance(error, OSError):  # a full disk, or a store that does not answer
+        if isinstance(error, DiskFullError):  # which has its message already
+            raise
+        if isinstance(error, OSError):  # such as a store that does not answer
             raise RunError(f"{type(error).__name__}: {error}") from error
         explained = group_errors.explain(error)
         if explained is not None:

@@ -12,6 +12,7 @@ from loomtrain.collectives.group import wait_for
 from loomtrain.errors import RunError
 from loomtrain.launch.outcome import FailureKind, RankError
 from loomtrain.launch.rank import explained_errors
+from loomtrain.utils.files import DiskFullError
 
 
 @pytest.fixture
@@ -120,3 +121,8 @@ def test_any_other_error_stays_the_ranks_own_whatever_it_says(text):
 def test_a_full_disk_is_a_message_and_no_bug():
     with pytest.raises(RunError, match=r"^OSError: \[Errno 28\] Full$"), explained_errors():
         raise OSError(errno.ENOSPC, "Full")
+
+
+def test_a_full_disk_keeps_its_own_message():
+    with pytest.raises(RunError, match=r"^model could not be written"), explained_errors():
+        raise DiskFullError(errno.ENOSPC, "Full", "model")

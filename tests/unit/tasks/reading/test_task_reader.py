@@ -53,9 +53,9 @@ def test_unread_columns_are_named(zoo, model, unread):
 @pytest.mark.parametrize(
     ("model", "file", "settings"),
     [
-        ("llama", None, "split_long_rows"),
-        ("bert_masked", None, "split_long_rows"),
-        ("bert_classes", None, "label_column label_names merge_numeric_labels"),
+        ("llama", None, "score_trained_rows split_long_rows"),
+        ("bert_masked", None, "score_trained_rows split_long_rows"),
+        ("bert_classes", None, "label_column label_names merge_numeric_labels score_trained_rows"),
         ("llama", "a.txt", "split_special_tokens val_fraction"),
         (
             "llama",
