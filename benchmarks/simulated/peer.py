@@ -36,6 +36,7 @@ def sharded_model(case: Case) -> torch.nn.Module:
 def make_step(case: Case) -> Callable[[int], None]:
     os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
     torch._inductor.config.compile_threads = 1
+    torch.cuda.set_device(0)
     # The model reads the positions to learn that no row is packed. Here it would read zeros, and
     # build a mask. So it is told, which also spares it one wait for each micro-batch.
     masking_utils.find_packed_sequence_indices = lambda position_ids: None

@@ -1,10 +1,16 @@
 """Every layout on simulated GPUs, against `transformers`. A race would end the launch."""
 
-from functools import cache
 from typing import NamedTuple
 
 import pytest
-from helpers.gpu_training import BF16, UNCLIPPED, assert_equals_transformers, launch, train_on_gpus
+from helpers.gpu_training import (
+    BF16,
+    UNCLIPPED,
+    assert_equals_transformers,
+    launch,
+    only_once,
+    train_on_gpus,
+)
 from helpers.layouts import layout
 from helpers.simulated import try_on_gpus
 
@@ -26,7 +32,7 @@ class Case(NamedTuple):
 
     def job(self, zoo):
         precision = [BF16] if self.bf16 else []
-        split = layout(**dict(self.settings))
+        split = layout(micro=3, **dict(self.settings))
         compiling = f"compile.enabled={self.compiled}"
         return zoo.config(self.model), UNCLIPPED, compiling, *precision, *split
 
@@ -79,7 +85,7 @@ LAUNCHES = {
 }
 
 
-@cache
+@only_once
 def trainings_of(zoo, launch_name):
     gpus, cases = LAUNCHES[launch_name]
     trainings = train_on_gpus(gpus, [case.job(zoo) for case in cases])

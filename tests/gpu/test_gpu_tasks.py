@@ -10,6 +10,7 @@ from helpers.gpu_training import (
     UNCLIPPED,
     assert_equals_transformers,
     assert_same,
+    only_once,
     train,
     train_on_gpus,
 )
@@ -76,10 +77,10 @@ LANGUAGE_MODELS = [name for name in BY_FAMILY if name.endswith(("+lm", "+masked"
 WINDOWED_IN_BF16 = ["phi3+lm", "modernbert+masked"]
 
 
-@cache
+@only_once
 def jobs_on_two_gpus(zoo, bf16):
     precision = [BF16] if bf16 else []
-    jobs = [(*job(zoo), UNCLIPPED, *precision, *layout(zero=2)) for job in JOBS.values()]
+    jobs = [(*job(zoo), UNCLIPPED, *precision, *layout(zero=2, micro=6)) for job in JOBS.values()]
     return dict(zip(JOBS, train_on_gpus(2, jobs), strict=True))
 
 
@@ -94,7 +95,7 @@ def test_a_job_trains_on_two_gpus_as_on_one_cpu(zoo, name, bf16):
     assert_same(jobs_on_two_gpus(zoo, bf16)[name], job_on_the_cpu(zoo, name), bf16)
 
 
-@cache
+@only_once
 def families_on_a_gpu(zoo):
     jobs = [(zoo.config(name), UNCLIPPED, *layout(micro=12)) for name in LANGUAGE_MODELS]
     return dict(zip(LANGUAGE_MODELS, train_on_gpus(1, jobs), strict=True))

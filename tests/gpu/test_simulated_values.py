@@ -5,7 +5,13 @@ import torch
 from helpers.oracle import assert_rounding
 from helpers.simulated import on_gpus, try_on_gpus
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import dropout, layer_norm, rms_norm, scaled_dot_product_attention
+from torch.nn.functional import (
+    dropout,
+    layer_norm,
+    logsigmoid,
+    rms_norm,
+    scaled_dot_product_attention,
+)
 
 BF16_ROUNDING = 2**-7
 
@@ -73,7 +79,7 @@ def check_operators_that_the_cpu_lacks():
     assert grouped[12:].isnan().all()  # which the real kernel leaves unset
 
     def normalize(x, weight):
-        return rms_norm(x, [8], weight, eps=1e-5)
+        return logsigmoid(rms_norm(x, [8], weight, eps=1e-5))
 
     inputs = [random(5, 8), random(8)]
     found = with_gradients(normalize, inputs, "cuda")

@@ -1,6 +1,7 @@
 """A few training steps on simulated GPUs, and what `transformers` makes of the same examples."""
 
 import copy
+from concurrent.futures import Future
 from functools import cache, partial
 from pathlib import Path
 from tempfile import mkdtemp
@@ -67,6 +68,21 @@ def train_on_gpus(gpus, jobs, **switches):
     return on_gpus(gpus, launch, gpus, jobs, **switches)
 
 
+def only_once(function):
+    """Like `cache`, but it keeps a failure too. Else each test of a launch would repeat it."""
+
+    @cache
+    def outcome(*arguments):
+        future = Future()
+        try:
+            future.set_result(function(*arguments))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+    return lambda *arguments: outcome(*arguments).result()
+
+
 def launch(gpus, jobs):
     """This runs in the process that has the GPUs."""
     use_small_buckets()
@@ -90,14 +106,13 @@ def _train_each(specs, launched, control):
 
 @cache
 def from_transformers(zoo, name):
-    """Return the `Training` of `transformers`, and the way from our tensors to its own."""
+    """Return the `Training` of `transformers`, and our model without weights."""
     run = run_of(zoo.config(name), UNCLIPPED)
     batches = [examples_of(run, step) for step in range(STEPS)]
     model = load(name, zoo.folder(name))
     gradients = _gradients_as_saved(copy.deepcopy(model), batches[0])
     figures = oracle.train(model, batches, partial(torch.optim.AdamW, **_ADAMW))
-    hf_tensors = hf_tensor_layout(models.create(run.spec.architecture, run.spec.head))
-    return Training(figures, gradients), hf_tensors
+    return Training(figures, gradients), models.create(run.spec.architecture, run.spec.head)
 
 
 def _gradients_as_saved(model, rows):
@@ -112,13 +127,18 @@ def _gradients_as_saved(model, rows):
 
 def assert_equals_transformers(found, zoo, name, bf16=False):
     """`found` must have trained that model of the zoo, `UNCLIPPED`."""
-    expected, hf_tensors = from_transformers(zoo, name)
+    expected, our_model = from_transformers(zoo, name)
+    # A key's bias is frozen where its gradient is zero. `transformers` computes noise for it.
+    frozen = {}
+    for our_name, parameter in our_model.named_parameters():
+        if not parameter.requires_grad:
+            assert our_name.endswith("key.bias")
+            frozen[our_name] = torch.zeros(parameter.shape)
+
     gradients = {}
-    for hf_name, hf_tensor in hf_tensors.items():
-        if all(part.name in found.gradients for part in hf_tensor.parts):
-            gradients[hf_name] = hf_tensor.make(found.gradients.get)
-        else:
-            assert hf_name.endswith("key.bias")  # which is frozen, since its gradient is zero
+    for hf_name, hf_tensor in hf_tensor_layout(our_model).items():
+        if any(part.name not in frozen for part in hf_tensor.parts):
+            gradients[hf_name] = hf_tensor.make((found.gradients | frozen).get)
     wanted = {hf_name: expected.gradients[hf_name] for hf_name in gradients}
     assert_same(Training(found.figures, gradients), Training(expected.figures, wanted), bf16)
 

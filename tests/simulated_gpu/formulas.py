@@ -97,6 +97,11 @@ def _rms_norm_backward(arguments):
     return d_input, d_weight
 
 
+def _log_sigmoid_backward(arguments):
+    """The CPU's needs a buffer that CUDA's forward pass leaves empty."""
+    return arguments["grad_output"] * torch.sigmoid(-arguments["self"])
+
+
 def _histogram(arguments):
     """Only CUDA's takes integers."""
     return torch.ops.aten.histc(**arguments | {"self": arguments["self"].double()})
@@ -113,5 +118,6 @@ _FORMULAS = {
     "_grouped_mm": _grouped_product,
     "_fused_rms_norm": _rms_norm,
     "_fused_rms_norm_backward": _rms_norm_backward,
+    "log_sigmoid_backward": _log_sigmoid_backward,
     "histc": _histogram,
 }

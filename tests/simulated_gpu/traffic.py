@@ -11,7 +11,8 @@ from collections import Counter
 from contextlib import contextmanager
 
 from simulated_gpu import compiled, operators
-from simulated_gpu.memory import gpu_tensors_in
+from simulated_gpu.library import counts
+from simulated_gpu.memory import NotSimulatedError, gpu_tensors_in
 
 _PRODUCTS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_", "_grouped_mm", "_scaled_mm"}
 # These do not read what they overwrite. Nor does any operator read its `out`.
@@ -31,28 +32,47 @@ _FUSED_OPTIMIZERS = {"_fused_adam_", "_fused_adamw_", "_fused_sgd_"}
 @contextmanager
 def bytes_moved():
     """Give a Counter of the block's bytes, by the kernel's name."""
-    moved = Counter()
-    thread = threading.local()
+    meter = _Meter()
+    before = counts()
+    with operators.intercepted_by(meter.on_operator), compiled.intercepted_by(meter.on_compiled):
+        yield meter.moved
+    unseen = (counts() - before).compiled_launches - meter.compiled_launches
+    if unseen > 0:
+        raise NotSimulatedError(f"{unseen} compiled kernels were launched past the count of bytes.")
 
-    def count_operator(call):
-        # What a product launches besides itself counts, such as a copy of a factor.
-        if call.name in _PRODUCTS or getattr(thread, "is_inside", False):
+
+class _Meter:
+    def __init__(self):
+        self.moved = Counter()
+        self.compiled_launches = 0
+        self._threads_in_an_operator = set()
+
+    def on_operator(self, call):
+        thread = threading.get_ident()
+        if thread in self._threads_in_an_operator:
             return call.launch()
-        thread.is_inside = True
+        # What a product launches besides itself counts, such as a copy of a factor.
+        if call.name in _PRODUCTS:
+            return self._launch(call)
+
+        self._threads_in_an_operator.add(thread)
         try:
-            result = call.launch()
+            result = self._launch(call)
         finally:
-            thread.is_inside = False
+            self._threads_in_an_operator.remove(thread)
         if "attention" not in call.name:
-            moved[call.name] += _bytes_of_operator(call, result)
+            self.moved[call.name] += _bytes_of_operator(call, result)
         return result
 
-    def count_compiled(call):
-        moved[call.name] += _bytes_of_compiled(call)
-        return call.launch()
+    def on_compiled(self, call):
+        self.moved[call.name] += _bytes_of_compiled(call)
+        return self._launch(call)
 
-    with operators.intercepted_by(count_operator), compiled.intercepted_by(count_compiled):
-        yield moved
+    def _launch(self, call):
+        before = counts()
+        result = call.launch()
+        self.compiled_launches += (counts() - before).compiled_launches
+        return result
 
 
 def _bytes_of(tensor, reachable=math.inf):

@@ -121,6 +121,9 @@ def _on_cpu(call, arguments):
             f"The simulated GPU cannot compute {call.operator}, since the CPU has no kernel for "
             "it. Add a formula to tests/simulated_gpu/formulas.py."
         ) from error
+    except (RuntimeError, IndexError) as error:
+        error.add_note(f"The simulated GPU met this as it computed {call.operator} on the CPU.")
+        raise
 
 
 def _fill(call, real, computed):
