@@ -58,7 +58,7 @@ LAUNCHES = {
     "four": (
         4,
         [
-            *in_both_precisions("llama", zero=0),
+            *in_both_precisions("llama"),
             *in_both_precisions("llama", tp=4, recompute="full"),
             *in_both_precisions("llama_tied", pp=2, virtual_pp=2, zero=1),
             *in_both_precisions("llama_tied", pp=2, zero=3),
