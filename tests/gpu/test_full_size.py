@@ -1,6 +1,5 @@
 """One rank of Llama-3-8B, compiled and at full size, on a simulated H100 without values."""
 
-import json
 import random
 import subprocess
 import sys
@@ -8,12 +7,15 @@ import sys
 import pytest
 import torch
 from helpers.layouts import layout
-from helpers.processes import ROOT, command
+from helpers.processes import ROOT
 from helpers.simulated import ON_GPU, on_gpus
 from simulated_gpu.lone_rank import lone_rank
 
 from loomtrain import load_config
 from loomtrain.engine.fake_rank import fake_batch
+from loomtrain.planner.machine import named_hardware
+from loomtrain.planner.planner import Planner
+from loomtrain.run.spec_declared import declare_run_spec
 
 pytestmark = pytest.mark.slow
 
@@ -30,9 +32,13 @@ ON_EIGHT_GPUS = (
 ZERO3 = ("parallel=zero3",)
 
 
-def rank_of(*overrides):
+def config_of(*overrides):
     name, *usual = ON_EIGHT_GPUS
-    return lone_rank(load_config(name, [*usual, *overrides]), RANKS)
+    return load_config(name, [*usual, *overrides])
+
+
+def rank_of(*overrides):
+    return lone_rank(config_of(*overrides), RANKS)
 
 
 def step(run, lengths):
@@ -100,9 +106,9 @@ def allocators_peak(overrides):
 )
 def test_plan_is_within_three_percent_of_the_allocators_peak(overrides):
     peak = on_gpus(RANKS, allocators_peak, overrides, values=0)
-    words = [word for word in ON_EIGHT_GPUS if word != ON_GPU]
-    report = json.loads(command("plan", *words, *overrides, "--hardware", "h100", "--json"))
-    planned = report["peak_bytes"]
+    config = config_of(*overrides)
+    planner = Planner(declare_run_spec(config), RANKS, named_hardware(config, "h100", RANKS))
+    planned = planner.peak(planner.choice({}))
     print(f"{planned / 1e9:.2f} GB planned, {peak / 1e9:.2f} GB allocated")
     assert planned == pytest.approx(peak, rel=0.03)
 
