@@ -16,9 +16,7 @@ from helpers.processes import ROOT, metrics, summary
 
 pytestmark = [pytest.mark.slow, pytest.mark.network]
 
-# The extra `ray` is left out, since the scripts install its oldest release anyway.
-EXTRAS = ["s3"]
-TEST_TOOLS = ["accelerate", "moto[server]", "peft", "psutil", "pytest", "zstandard"]
+TEST_TOOLS = ["accelerate", "peft", "psutil", "pytest", "zstandard"]
 # The default tests of what leans most on the libraries.
 SUITES = {
     "families": ["tests/distributed/test_families.py", "-k", "one and device"],
@@ -28,20 +26,17 @@ SUITES = {
         "tests/unit/data/sources/test_hub_splits.py",
         "tests/e2e/test_hub_runs.py",
     ],
-    # That test steps in during the listing, which the oldest s3fs sends past the test's hook.
-    "s3": ["tests/unit/checkpoint/test_object_store.py", "-k", "not wakes_in_a_delete"],
 }
 
 
 def oldest_requirements():
-    """Turn each `name>=version` into `name==version`."""
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    requirements = list(project["dependencies"])
-    for extra in EXTRAS:
-        requirements += project["optional-dependencies"][extra]
+    """Turn each `name>=version` into `name==version`.
 
+    The extras `ray` and `s3` are left out, since constraints.txt pins their oldest releases.
+    """
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     pins = []
-    for requirement in requirements:
+    for requirement in project["dependencies"]:
         name, floor = re.match(r"([^><=]+)>=([\d.]+)", requirement).groups()
         pins.append(f"{name}=={floor}")
     return pins
@@ -54,8 +49,6 @@ def oldest_python():
     if not python.exists():
         subprocess.run([sys.executable, "-m", "venv", venv], check=True)
     install = [python, "-m", "pip", "install", "--quiet", *oldest_requirements()]
-    # First the boto3 that suits s3fs, or pip would try hundreds of its releases for moto's sake.
-    subprocess.run([*install, "aiobotocore[boto3]<3"], check=True)
     subprocess.run([*install, *TEST_TOOLS, "--editable", ROOT], check=True)
     return python
 
