@@ -34,6 +34,8 @@ _LACKED_BY_VERSION_3: dict[str, Any] = {
     # Tasks and labels.
     "data.spaces_begin_words": False,
     "data.merge_numeric_labels": True,
+    "data.head_ignores_case": False,
+    "data.read_numpy_lists": False,
     "data.decimal_mark": "either",
     # Tokenizers and exports.
     "data.tokenizer.truncation_side": "right",

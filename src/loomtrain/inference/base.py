@@ -50,6 +50,7 @@ class Predictor(ABC):
         self.batch_size = BATCH_SIZE if size == "auto" else size
 
         self.positions = _positions_of(model)
+        self.rope_changes_after = _length_where_rope_changes(model)
         tokenizer_limit = tokenizer.hf.model_max_length if tokenizer else _UNLIMITED
         self.longest = min(self.positions, self.data.seq_length or tokenizer_limit)
 
@@ -145,6 +146,8 @@ class Predictor(ABC):
     def rows_in_batch(self, longest: int) -> int:
         if self.pad_id is None:  # a decoder finds a text's end by the pad token
             return 1
+        if longest > self.rope_changes_after:
+            return 1
         return max(1, min(self.batch_size, self.batch_tokens // longest))
 
     def arguments(self, inputs: list[Input], pad_left: bool = False) -> dict[str, Tensor]:
@@ -222,6 +225,22 @@ def has_nothing_in(row: Row, names: Sequence[str]) -> bool:
 
 def token_types_of(model: Any) -> int:
     return getattr(model.config, "type_vocab_size", None) or 0
+
+
+def _length_where_rope_changes(model: Any) -> int:
+    """Return the most tokens that leave the model's rotary frequencies as they are.
+
+    `transformers` takes them from a batch's longest row, so a longer one would change the others.
+    """
+    rope = getattr(model.config, "rope_parameters", None) or {}
+    by_layer_type = [value for value in rope.values() if isinstance(value, dict)]
+    lengths = [_UNLIMITED]
+    for parameters in by_layer_type or [rope]:
+        if parameters.get("rope_type") == "longrope":
+            lengths.append(parameters["original_max_position_embeddings"])
+        elif parameters.get("rope_type") == "dynamic":
+            lengths.append(model.config.max_position_embeddings)
+    return min(lengths)
 
 
 def _positions_of(model: Any) -> int:

@@ -92,7 +92,8 @@ class Generation(Predictor):
 
     def rows_in_batch(self, longest: int) -> int:
         would_cut_others_short = self._most_new_tokens(longest) < self.options.max_new_tokens
-        return 1 if would_cut_others_short else super().rows_in_batch(longest)
+        may_change_rope = longest + self.options.max_new_tokens > self.rope_changes_after
+        return 1 if would_cut_others_short or may_change_rope else super().rows_in_batch(longest)
 
     def answers(self, rows: list[Row], inputs: list[Input], tally: Tally) -> list[Answer]:
         arguments = self.arguments(inputs, pad_left=True)

@@ -17,6 +17,12 @@ _NUMBER = re.compile(r"[-+]?(\d++[.,]?\d*+|\.\d+)(e[-+]?\d+)?", re.I)
 _WHOLE_NUMBER = re.compile(r"(-?\d++)\.0++")  # as a column of numbers with a gap in it is saved
 _LIST_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d[\d.]*+|[Tt]rue|[Ff]alse""")
 _LIST = re.compile(rf"[\[({{]\s*+(?:(?:{_LIST_ITEM.pattern})[\s,]*+)*+[\])}}]")
+_NUMPY_SCALAR = re.compile(rf"np\.(?:\w++\(({_LIST_ITEM.pattern})\)|(True|False)_)")
+_GAP = r"\.\.\.|None|nan|null"
+# It needs a real item too, since `[...]` may be a word.
+_LIST_WITH_GAP = re.compile(
+    rf"\[\s*+(?:(?:{_GAP})[\s,]*+)*+(?:(?:{_LIST_ITEM.pattern}|{_GAP})[\s,]*+)++]"
+)
 _WORDS_FOR_A_TOTAL = ("total", "totals", "grand total", "subtotal", "sum")
 
 
@@ -77,6 +83,27 @@ def as_list(value: Any) -> list[Any] | None:
     if isinstance(value, str) and _LIST.fullmatch(value.strip()):
         return _parse_list(value.strip())
     return None
+
+
+def list_in(row: Row, column: str, value: Any, reads_numpy_lists: bool) -> list[Any] | None:
+    """Return a cell's list as `as_list` does, and know what else a script may print for one.
+
+    A list with a gap is refused. As a text, its quotes and brackets would become words or classes.
+    """
+    items = as_list(value)
+    if items is not None or not isinstance(value, str) or not reads_numpy_lists:
+        return items
+    text = _NUMPY_SCALAR.sub(r"\1\2", value.strip())
+    if text == "set()":
+        return []
+    items = as_list(text)
+    if items is None and _LIST_WITH_GAP.fullmatch(text):
+        raise UserError(
+            f"{row.location} has a list in {column!r} with items missing. Numpy prints ... for "
+            "most of a long list, and pandas turns words such as null into nan. Save the original "
+            "data as JSONL or Parquet."
+        )
+    return items
 
 
 def _parse_list(text: str) -> list[Any] | None:

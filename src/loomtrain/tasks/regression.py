@@ -26,7 +26,8 @@ _ROWS_FOR_CENTER = 1000
 _ROUNDING = 1e-6  # a variance below this share of the mean square is lost in fp32 sums
 # The errors, and the moments of the predictions and the targets. x and y are those two around the
 # targets' center, and z is the predictions around 0.
-_SUMS = ("absolute", "squared", "x", "y", "z", "xx", "yy", "zz", "xy", "zy")
+_SUMS = ("absolute", "squared", "y", "yy")
+_SUMS_BY_ORIGIN = ("x", "xx", "xy")
 
 
 class RegressionReader(LabelledReader):
@@ -137,11 +138,15 @@ class Regression(Objective):
         self.scale = data.choices.target_scale
         self.target_size = len(architecture.labels)
         self.sum_shapes = dict.fromkeys(_SUMS, (self.target_size,))
-        # Moments are taken around this, since sums of squares around 0 would lose their variance
-        # to rounding. A head that has not learned the targets' size may predict nearer to 0.
-        self._center = np.zeros(self.target_size, np.float32)
+
+        # Sums of squares around a far point would lose their variance to rounding. Predictions lie
+        # near the targets, near a new head's 0, or near the 0 of a head that learned other units.
+        zero = np.zeros(self.target_size, np.float32)
+        center = zero
         if data.stats.target_center is not None:
-            self._center = self._standardized(data.stats.target_center)
+            center = self._standardized(data.stats.target_center)
+        self._origins = np.stack([center, zero, self._standardized(zero)])
+        self.sum_shapes |= dict.fromkeys(_SUMS_BY_ORIGIN, self._origins.shape)
 
     def sequences(self, row: Columns, key: ExampleKey) -> list[Sequence]:
         targets = self._standardized(row["values"])
@@ -151,21 +156,19 @@ class Regression(Objective):
         assert batch.targets is not None  # (labels, targets), like the outputs
         errors = outputs.float() - batch.targets
         squared = errors.square()
-        center = to_device(self._center, outputs.device)
-        z = outputs.detach().float()
-        x = z - center
-        y = batch.targets - center
-        moments = {"x": x, "y": y, "xx": x * x, "yy": y * y, "xy": x * y}
-        moments |= {"z": z, "zz": z * z, "zy": z * y}
+        origins = to_device(self._origins, outputs.device)
+        x = outputs.detach().float().unsqueeze(1) - origins  # (labels, origins, targets)
+        y = batch.targets - origins[0]
+        moments = {"x": x, "y": y, "xx": x * x, "yy": y * y, "xy": x * y.unsqueeze(1)}
         return Loss.of(batch, squared.mean(1), absolute=errors.abs(), squared=squared, **moments)
 
     def compute_metrics(self, loss: Loss) -> dict[str, float]:
         """Average each score over the targets. One that constant values leave undefined is 0."""
         means = {name: total / loss.count for name, total in loss.sums.items()}
-        nearer_to_zero = means["zz"] < means["xx"]
-        x = np.where(nearer_to_zero, means["z"], means["x"])
-        xx = np.where(nearer_to_zero, means["zz"], means["xx"])
-        xy = np.where(nearer_to_zero, means["zy"], means["xy"])
+        nearest = means["xx"].argmin(0), np.arange(self.target_size)  # each target's origin
+        x = means["x"][nearest]
+        xx = means["xx"][nearest]
+        xy = means["xy"][nearest]
         x_variance = _variance(x, xx)
         y_variance = _variance(means["y"], means["yy"])
         covariance = xy - x * means["y"]

@@ -50,7 +50,8 @@ class TagReader(ClassReader):
 
     def row_input(self, row: Row) -> bytes | None:
         tokens = row_inputs.tokens_in(row)
-        return tokens or row_inputs.folded(words_of(row, self.config.data.text_column))
+        data = self.config.data
+        return tokens or row_inputs.folded(words_of(row, data.text_column, data.read_numpy_lists))
 
     def read(self, sources: list[Source]) -> list[Rows]:
         parts = []

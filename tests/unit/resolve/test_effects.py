@@ -165,6 +165,7 @@ def test_every_key_that_depends_on_the_data_has_a_value_to_try():
     }
     change_no_training_example = {"data.class_weights", "data.score_trained_rows"}
     need_other_data = {"data.decimal_mark", "data.merge_numeric_labels", "data.spaces_begin_words"}
+    need_other_data |= {"data.head_ignores_case", "data.read_numpy_lists"}
     assert keys == {*DATA_VALUES, *change_no_training_example, *need_other_data}
 
 

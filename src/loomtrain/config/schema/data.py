@@ -141,6 +141,18 @@ class Data:
         _ROWS,
         When.DATA_USES_IT,
     )
+    head_ignores_case: bool = setting(
+        True,
+        "Keep a pretrained head whose classes differ from the labels only in letter case.",
+        _ROWS,
+        When.DATA_USES_IT,
+    )
+    read_numpy_lists: bool = setting(
+        True,
+        "Read cells such as `[np.int64(1)]` and `set()` as lists, and refuse a list with a gap.",
+        _ROWS,
+        When.DATA_USES_IT,
+    )
     label_delimiter: str | None = setting(
         None,
         "What separates the labels in a `multi_label` cell. Null: a comma, a semicolon or a bar.",

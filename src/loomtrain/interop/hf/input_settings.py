@@ -17,6 +17,7 @@ INPUT_KEYS = (
     "data.label_column",
     "data.label_names",
     "data.merge_numeric_labels",
+    "data.read_numpy_lists",
     "data.label_delimiter",
     "data.decimal_mark",
     "data.column_names",

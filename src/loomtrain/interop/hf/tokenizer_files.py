@@ -53,7 +53,27 @@ def for_serving(
         settings[_INPUT_NAMES] = _INPUTS_WITHOUT_TYPES
     if head is Head.LM:  # a classifier got its pad token before it was trained
         _give_pad_token(settings, definition, architecture.vocab_size)
-    return files | {SETTINGS: json_bytes(settings)}
+    served = files | {SETTINGS: json_bytes(settings)}
+    if definition.get("truncation") or definition.get("padding"):
+        longest = None if head is Head.LM else architecture.longest_input
+        served["tokenizer.json"] = json_bytes(_with_own_lengths(definition, settings, longest))
+    return served
+
+
+def _with_own_lengths(
+    definition: Definition, settings: Settings, longest: int | None
+) -> Definition:
+    """Drop the base's padding, and truncate where the run did. Without `longest`, nowhere.
+
+    `transformers` overrides them in each call, but a program that reads only this file obeys them.
+    """
+    truncation = None
+    if definition.get("truncation") and longest:
+        truncation = definition["truncation"] | {
+            "max_length": min(settings.get("model_max_length") or longest, longest),
+            "direction": settings.get("truncation_side", "right").capitalize(),
+        }
+    return definition | {"truncation": truncation, "padding": None}
 
 
 def _respell_special_tokens(settings: Settings) -> None:

@@ -14,7 +14,7 @@ from loomtrain.data.tokenized import Cut, read_tokenized
 from loomtrain.data.tokenizer_info import HfTokenizer
 from loomtrain.data.windows import Frame
 from loomtrain.errors import UserError
-from loomtrain.tasks.cells import as_list
+from loomtrain.tasks.cells import as_list, list_in
 from loomtrain.tasks.inputs.base import CHARACTERS_A_TOKEN, NO_TOKEN, Input, cut_for
 from loomtrain.tasks.reading.options import Options, tokenizer_key
 
@@ -36,6 +36,7 @@ class WordOptions(Options):
     split_long_rows: bool
     split_special_tokens: bool
     spaces_begin_words: bool
+    read_numpy_lists: bool
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class WordEncoder:
             split_long_rows=data.split_long_rows,
             split_special_tokens=data.split_special_tokens,
             spaces_begin_words=data.spaces_begin_words,
+            read_numpy_lists=data.read_numpy_lists,
         )
 
     def inputs(self, rows: Iterable[Row], tally: Tally) -> Iterator[tuple[Row, Input]]:
@@ -67,7 +69,7 @@ class WordEncoder:
         truncate_at = None if options.split_long_rows else options.limit
         frame = tokenizer.info.before + tokenizer.info.after
         for row in rows:
-            words = words_of(row, options.text_column)
+            words = words_of(row, options.text_column, options.read_numpy_lists)
             sentence = first_tokens(tokenizer.hf, words, truncate_at, options.spaces_begin_words)
             self._note_lost_words(row, sentence, len(sentence.tokens) == truncate_at, tally)
             tally.diagnostics.count_control_tokens(tokenizer.control_tokens, sentence.tokens, frame)
@@ -126,24 +128,29 @@ def word_column(row: Row, text_column: str) -> str:
     return row.column(*WORD_COLUMNS) or text_column
 
 
-def words_of(row: Row, text_column: str) -> list[str]:
+def words_of(row: Row, text_column: str, reads_numpy_lists: bool = True) -> list[str]:
     column = word_column(row, text_column)
     value = row.get(column, "data.text_column")
-    words = _printed_words(value) if isinstance(value, str) else as_list(value)
+    if isinstance(value, str):
+        words = _printed_words(row, column, value, reads_numpy_lists)
+    else:
+        words = as_list(value)
     if words is None:
         return row.text(column, "data.text_column").split()
     return [_as_text(word, row, column) for word in words]
 
 
-def _printed_words(text: str) -> list[object] | None:
+def _printed_words(
+    row: Row, column: str, text: str, reads_numpy_lists: bool
+) -> list[object] | None:
     """Return the words of a printed list, or None for a sentence, even one such as (1996)."""
     if _OPENS_WITH_BRACKET_WORD.match(text):
         return None
-    words = as_list(text)
+    has_quoted_word = "'" in text or '"' in text
+    words = list_in(row, column, text, reads_numpy_lists and has_quoted_word)
     if not words:
         return words
 
-    has_quoted_word = "'" in text or '"' in text
     # A tuple of one word is printed with a comma after it.
     is_quotation = len(words) == 1 and text.rstrip().endswith(('")', "')"))
     return words if has_quoted_word and not is_quotation else None

@@ -150,7 +150,12 @@ class ClassReader(LabelledReader):
             _require_names(classes, census)
         else:
             count = self.config.model.num_labels
-            classes = choose_classes(named or seen, named or declared, model_classes, count)
+            in_any_case = self.config.data.head_ignores_case
+            classes = choose_classes(
+                named or seen, named or declared, model_classes, count, in_any_case
+            )
+            if model_classes:
+                self.findings.used_keys.add("data.head_ignores_case")
 
         self._check_class_count(classes, sources)
         self._check_labels(classes, census, meant={*model_classes, *named, *declared, *kept_apart})
@@ -273,6 +278,8 @@ class ClassReader(LabelledReader):
 
 def _require_names(head_classes: Classes, census: Census) -> None:
     """Refuse to score a head without names on labels that do not say which output they are."""
+    if len(head_classes) == 1:
+        raise UserError("The model gives one score for a text, and no class. Set task=regression.")
     unknown = [label for label in census.counts if class_id(label, head_classes) is None]
     if unknown and is_unnamed(head_classes):
         raise UserError(

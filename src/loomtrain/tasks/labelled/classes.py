@@ -43,8 +43,10 @@ def names_by_number(label_names: LabelNames) -> dict[str, str]:
     return names
 
 
-def class_id(label: str, classes: Classes, by_number: bool = True) -> int | None:
-    """Find a label's class by its name, in which 2 is 2.0.
+def class_id(
+    label: str, classes: Classes, by_number: bool = True, in_any_case: bool = True
+) -> int | None:
+    """Find a label's class by its name, in which 2 is 2.0, and `positive` may be `POSITIVE`.
 
     With `by_number` it may be the class's place too, where no class is itself named by a number.
     """
@@ -53,6 +55,10 @@ def class_id(label: str, classes: Classes, by_number: bool = True) -> int | None
     class_texts = [composed(name) for name in classes]
     if class_texts.count(composed(label)) == 1:
         return class_texts.index(composed(label))
+    folded_texts = [text.casefold() for text in class_texts]
+    folded_label = composed(label).casefold()
+    if in_any_case and folded_texts.count(folded_label) == 1:
+        return folded_texts.index(folded_label)
     class_values = [as_number(name.strip()) for name in classes]
     value = as_number(label)
     if value is not None and class_values.count(value) == 1:
@@ -63,14 +69,18 @@ def class_id(label: str, classes: Classes, by_number: bool = True) -> int | None
 
 
 def choose_classes(
-    seen: list[str], declared: list[str], model_classes: Classes, count: int | None
+    seen: list[str],
+    declared: list[str],
+    model_classes: Classes,
+    count: int | None,
+    in_any_case: bool,
 ) -> Classes:
     """Put the labels that were `seen` in order. `count` is `model.num_labels`.
 
     A fine-tuned model keeps its own order. Otherwise the order that the data has `declared`
     holds, or else the sorted one.
     """
-    if _suit_model(seen, model_classes, count):
+    if _suit_model(seen, model_classes, count, in_any_case):
         return model_classes
     if declared:
         return tuple(declared)
@@ -81,14 +91,19 @@ def choose_classes(
     return tuple(sorted(seen))
 
 
-def _suit_model(labels: list[str], model_classes: Classes, count: int | None) -> bool:
-    if not _are_among(labels, model_classes) or count not in (None, len(model_classes)):
+def _suit_model(
+    labels: list[str], model_classes: Classes, count: int | None, in_any_case: bool
+) -> bool:
+    if count not in (None, len(model_classes)):
         return False
-    if count or set(labels) <= set(model_classes):
+    if not _are_among(labels, model_classes, in_any_case):
+        return False
+    spelling = str.casefold if in_any_case else str
+    if count or set(map(spelling, labels)) <= set(map(spelling, model_classes)):
         return True
     # Numbers fit any head that is large enough, so they must fill it.
     return len(labels) == len(model_classes)
 
 
-def _are_among(labels: list[str], classes: Classes) -> bool:
-    return all(class_id(label, classes) is not None for label in labels)
+def _are_among(labels: list[str], classes: Classes, in_any_case: bool = False) -> bool:
+    return all(class_id(label, classes, in_any_case=in_any_case) is not None for label in labels)

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from loomtrain.data import Location
 from loomtrain.data.sources.row import same_name
-from loomtrain.tasks.cells import WORDS_FOR_MISSING, as_number
+from loomtrain.tasks.cells import WORDS_FOR_MISSING, as_list, as_number
 from loomtrain.tasks.labelled.classes import Classes
 from loomtrain.tasks.labelled.labels import LabelSummary
 
@@ -58,6 +58,8 @@ class Census:
             return "usually marks a missing value"
         if name in self._in_totals and self.counts[name] == 1:
             return "is in a row of totals"
+        if name.startswith(("['", '["')) and as_list(name):  # an interval, as [0, 5), has no quotes
+            return "is a list of classes, for task=multi_label"
 
         number = as_number(name)
         if number is None and self._are_mostly_numbers:

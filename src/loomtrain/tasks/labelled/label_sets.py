@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from loomtrain.config.schema import Data
 from loomtrain.data import Row
 from loomtrain.errors import UserError
-from loomtrain.tasks.cells import LABEL_COLUMN, as_list, as_number, is_missing, label_columns
+from loomtrain.tasks.cells import LABEL_COLUMN, as_number, is_missing, label_columns, list_in
 from loomtrain.tasks.labelled.classes import LabelNames
 from loomtrain.tasks.labelled.labels import LabelNumbering, LabelSpelling, LabelSummary
 from loomtrain.tasks.labelled.texts import Cells, TextSummary
@@ -28,6 +28,7 @@ class LabelSetOptions(Options):
     label_column: tuple[str, ...]
     label_names: LabelNames
     merge_numeric_labels: bool | None
+    read_numpy_lists: bool
     # It is `data.label_delimiter`, which counts as obeyed only if some row is a delimited text.
     given_delimiter: str | None
     has_a_column_for_each_class: bool
@@ -58,6 +59,7 @@ class LabelSets:
         self.columns = label_columns(first_rows[0], data.label_column)
         self.numbering = LabelNumbering(self.columns[0], LabelSpelling.of(data))
         self._given_delimiter = data.label_delimiter
+        self._reads_numpy_lists = data.read_numpy_lists
         self._delimiters: set[str] = set()  # that the rows so far could be split at
         self._has_delimited_text = False
         self._most_in_a_row = 0
@@ -67,6 +69,7 @@ class LabelSets:
             label_column=self.columns,
             label_names=data.label_names,
             merge_numeric_labels=data.merge_numeric_labels,
+            read_numpy_lists=data.read_numpy_lists,
             given_delimiter=data.label_delimiter,
             has_a_column_for_each_class=in_columns,
             flags_in_list=0 if in_columns else self._count_flags(first_rows, classes),
@@ -122,7 +125,7 @@ class LabelSets:
 
     def _listed(self, row: Row) -> list[Any]:
         value = self.numbering.value(row)
-        values = as_list(value)
+        values = list_in(row, self.numbering.column, value, self._reads_numpy_lists)
         if values is not None:
             return values
         if isinstance(value, str):

@@ -83,14 +83,16 @@ class LabelNumbering:
             self._seen[number].count += 1
         return number
 
-    def name_among(self, classes: Classes, row: Row, value: Any) -> str | None:
-        """Return a label as a model with those classes names it, or None if it lacks the class."""
+    def name_among(self, classes: Classes, row: Row, value: Any) -> str:
+        """Return a label as a model with those classes names it."""
         name = self._name(row, value)
         index = class_id(name, classes)
         declared = list(self._declared)
         if index is None and fits_unnamed_head(declared, classes):
             index = declared.index(name) if name in declared else None
-        return None if index is None else classes[index]
+        if index is None:
+            raise UserError(f"The model has no class {name[:40]!r}.")
+        return classes[index]
 
     def declare_order_so_far(self) -> None:
         """Take the order in which the labels came as the data's own, unless a file has one."""

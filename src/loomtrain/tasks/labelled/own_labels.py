@@ -42,7 +42,7 @@ class OwnLabels:
         column = label_column(row, self._data.label_column)
         value = _cell(row, column)
         try:
-            return self._name(self._numbering(column), row, value)
+            return self._numbering(column).name_among(self._classes, row, value)
         except UserError:
             if _stands_for_none(value):  # only now, since -1 or NA may be a class
                 return None
@@ -57,7 +57,7 @@ class OwnLabels:
             raise UserError(str(label_sets))
         names = set()
         for label, is_present in label_sets.mentions(row):
-            name = self._name(label_sets.numbering, row, label)
+            name = label_sets.numbering.name_among(self._classes, row, label)
             if is_present:
                 names.add(name)
         return [name for name in self._classes if name in names]
@@ -86,18 +86,13 @@ class OwnLabels:
         tags = tags_of(row, column, encoder)
         numbering = self._numbering(column)
         words = tagged_words(row, sentence, tags)
-        return {word: self._name(numbering, row, tags[word]) for word in words} or None
+        names = {word: numbering.name_among(self._classes, row, tags[word]) for word in words}
+        return names or None
 
     def _numbering(self, column: str) -> LabelNumbering:
         if column not in self._numberings:
             self._numberings[column] = LabelNumbering(column, LabelSpelling.of(self._data))
         return self._numberings[column]
-
-    def _name(self, numbering: LabelNumbering, row: Row, label: Any) -> str:
-        name = numbering.name_among(self._classes, row, label)
-        if name is None:
-            raise UserError(f"The model has no class {str(label)[:40]!r}.")
-        return name
 
     def _has_label_columns(self, row: Row) -> bool:
         columns = label_columns(row, self._data.label_column)

@@ -12,7 +12,7 @@ from loomtrain.data.diagnostics import Finding
 from loomtrain.data.token_cache import Tally
 from loomtrain.data.windows import Frame
 from loomtrain.errors import UserError
-from loomtrain.tasks.cells import LABEL_COLUMN, as_list, as_number, label_column
+from loomtrain.tasks.cells import LABEL_COLUMN, as_number, label_column, list_in
 from loomtrain.tasks.inputs.base import NO_TOKEN, Input
 from loomtrain.tasks.inputs.words import TokenizedWordEncoder, WordEncoder
 from loomtrain.tasks.labelled.labels import LabelNumbering, LabelSummary
@@ -44,7 +44,7 @@ def tags_of(row: Row, column: str, sentences: SentenceEncoder) -> list[Any]:
     value = row.get(column, LABEL_COLUMN)
     if isinstance(value, str) and _TAGS_WITH_COMMAS.fullmatch(value.strip()):
         return re.split(", ?", value.strip())
-    tags = as_list(value)
+    tags = list_in(row, column, value, sentences.options.read_numpy_lists)
     return row.text(column, LABEL_COLUMN).split() if tags is None else tags
 
 
