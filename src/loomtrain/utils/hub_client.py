@@ -140,8 +140,6 @@ def patiently(ask: Callable[[], T]) -> T:
 
     The client tries some requests only once, so its back-off is called here for those.
     """
-    import huggingface_hub as hub
-
     with _time_limit():
         try:
             return ask()
@@ -149,11 +147,19 @@ def patiently(ask: Callable[[], T]) -> T:
             response = response_in(error)
             if response is None or not is_busy(response.status_code):
                 raise
-        request = response.request
-        hub.utils.http_backoff(
-            request.method, str(request.url), headers=hub.utils.build_hf_headers()
-        )
+        _wait_until_served(response.request)
         return ask()
+
+
+def _wait_until_served(request: Any) -> None:
+    """Repeat a request with the client's back-off. The answer, maybe a large file, is not read."""
+    import huggingface_hub as hub
+
+    # A download is sent on to another host, and the client has then left the token out.
+    had_token = "authorization" in request.headers
+    headers = hub.utils.build_hf_headers(token=None if had_token else False)
+    with hub.utils.http_stream_backoff(request.method, str(request.url), headers=headers):
+        pass
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from loomtrain.config.run_settings import RunSettings, fingerprint
 from loomtrain.data.tokenizer import load_tokenizer
 from loomtrain.run.spec import make_run_spec
 from loomtrain.utils.hub import model_source, weight_files
+from loomtrain.utils.hub_client import patiently
 from loomtrain.utils.repositories import Commits
 
 NAME = "someone/tiny"
@@ -186,6 +187,28 @@ def test_a_busy_hub_is_asked_again_when_it_says(hub, zoo, first, waits, status, 
     assert spec_of(zoo).pretrained.files[0].parent.name == first
     assert waits
     assert min(waits) >= 20
+
+
+@pytest.mark.parametrize(("host", "gets_token"), [("127.0.0.1", True), ("localhost", False)])
+def test_asking_again_gives_the_token_to_no_other_host(hub, waits, monkeypatch, host, gets_token):
+    """The Hub sends a download on to the host that stores the file."""
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
+    monkeypatch.setenv("HF_TOKEN", "dummy")
+    stored = f"{hub.url.replace('127.0.0.1', host)}/stored"
+    hub.fail("/file", 302, headers={"Location": stored})
+    hub.fail("/stored", 503, times=2)
+    hub.fail("/stored", 200)
+    session = huggingface_hub.get_session()
+    sent = []
+    session.event_hooks["request"].append(sent.append)
+
+    def download():
+        response = session.get(f"{hub.url}/file", headers=huggingface_hub.utils.build_hf_headers())
+        huggingface_hub.utils.hf_raise_for_status(response)
+
+    patiently(download)
+    had_token = ["authorization" in request.headers for request in sent if request.url == stored]
+    assert had_token == [gets_token] * 4
 
 
 @pytest.mark.parametrize("is_pinned", [False, True])

@@ -30,7 +30,14 @@ def load_from_hub(location: str, commits: Commits) -> datasets.Dataset:
     files = []
     for split in wanted.split.split("+"):
         files += _arrow_files(replace(wanted, split=split), snapshot)
-    return datasets.concatenate_datasets([datasets.Dataset.from_file(str(file)) for file in files])
+    parts = [datasets.Dataset.from_file(str(file)) for file in files]
+    try:
+        return datasets.concatenate_datasets(parts)
+    except ValueError as error:  # unless the card gives them, each split has types of its own
+        raise UserError(
+            f"The splits of {wanted} cannot be joined ({hub_errors.reason_of(error)}). "
+            "Name each as a source of its own."
+        ) from error
 
 
 def _arrow_files(wanted: HubSplit, snapshot: Snapshot) -> list[Path]:

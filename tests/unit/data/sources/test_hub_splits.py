@@ -70,6 +70,12 @@ def test_splits_can_be_joined(hub, first):
     assert texts(f"hub:{NAME}:test+train") == ["c", "a", "b"]
 
 
+def test_splits_whose_columns_differ_in_type_are_refused_by_name(hub, first):
+    hub.push(REPOSITORY, {"train.jsonl": jsonl("a", label=1), "test.jsonl": jsonl("c", label="x")})
+    with pytest.raises(UserError, match=r"train\+test.*label"):
+        texts(f"hub:{NAME}:train+test")
+
+
 def test_the_cards_classes_and_sizes_hold_for_a_split_alone(hub, first):
     features = [
         {"name": "text", "dtype": "string"},
