@@ -171,6 +171,17 @@ def test_a_run_knows_the_rows_of_its_origin_when_that_is_gone(zoo, run):
 
 
 @pytest.mark.slow
+def test_a_named_checkpoint_is_scored_by_its_own_rows_and_not_by_the_configs_run(zoo, run):
+    write_rows(Path("all.jsonl"), UNSEEN)
+    words = zoo.config("bert_masked"), *CLASSIFIER, into("other")
+    command("train", *words)
+    write_rows(Path("test.jsonl"), [*TRAINED, *UNSEEN])
+    named = f"exp_manager.resume_from_checkpoint={run}"
+    output = command("evaluate", *words, named, "data.val_dir=test.jsonl")
+    assert score_in(output) == score_in_transformers(run / "model", [*held_out_rows(run), *UNSEEN])
+
+
+@pytest.mark.slow
 def test_a_text_that_a_model_has_only_read_can_validate_its_label(zoo):
     write_rows(Path("all.jsonl"), ROWS[:40])
     command("train", zoo.config("bert_masked"), *CLASSIFIER, "task=masked_lm", into("read"))
@@ -218,6 +229,17 @@ def test_text_is_split_as_it_was_for_the_base_model(zoo):
     assert "was trained on" in refusal
     command(*second, refusal.split()[-1])
     assert summary("next")["validation_digest"] == summary("first")["validation_digest"]
+
+
+@pytest.mark.slow
+def test_a_base_models_text_is_not_held_out_under_another_name(zoo):
+    write_prose("prose.jsonl", range(10))
+    command(*on_prose(zoo, into("first")))
+    write_prose("grown.jsonl", range(20))
+    write_prose("new.jsonl", range(10, 20))
+    second = on_prose(zoo, "model.pretrained=first/model", "data.val_fraction=0.3", into("next"))
+    assert "was trained on" in command(*second, "data.train_dir=grown.jsonl", status=2)
+    command(*second, "data.train_dir=new.jsonl")
 
 
 @pytest.mark.slow

@@ -53,9 +53,19 @@ def evaluation_of(target: Config | Described, overrides: Sequence[str]) -> Evalu
     """Load and check the config with which `target` is scored."""
     evaluation = _of_any(target, overrides)
     config = evaluation.config
-    scored = evaluation.checkpoint or str(RunDirectory(config).path)
+    scored = evaluation.checkpoint or _place_of_weights(config)
     config = _with_trained_tokenizer(replace(config, scored=scored), run_around(scored))
     return replace(evaluation, config=config)
+
+
+def _place_of_weights(config: Config) -> str:
+    """Return the config's run, unless it names a checkpoint that this run did not begin from."""
+    run_dir = RunDirectory(config).path
+    named = config.exp_manager.resume_from_checkpoint
+    stored = settings_in(run_dir)
+    if named and stored and stored.values[SOURCE] != named:
+        return named
+    return str(run_dir)
 
 
 def _with_trained_tokenizer(config: Config, run_dir: Path | None) -> Config:

@@ -64,12 +64,19 @@ def problems_of(config: Config, ranks: int | None) -> Iterator[str]:
 
 
 def _schedule_problems(config: Config) -> Iterator[str]:
-    sched = config.model.optim.sched
+    optim = config.model.optim
+    sched = optim.sched
     if sched.warmup_steps and sched.warmup_ratio is not None:
         yield (
             f"model.optim.sched.warmup_ratio={sched.warmup_ratio} conflicts with "
             f"warmup_steps={sched.warmup_steps}. "
             "Set model.optim.sched.warmup_steps=0 or model.optim.sched.warmup_ratio=null."
+        )
+    # run/fit checks the other schedules, since a stored run may have such a floor and goes on.
+    is_always_refused = sched.name in ("CosineAnnealing", "WarmupStableDecay")
+    if is_always_refused and sched.floor > optim.lr:
+        yield (
+            f"model.optim.sched.min_lr={sched.min_lr} is above model.optim.lr={optim.lr}. Lower it."
         )
 
 

@@ -17,6 +17,8 @@ _FRACTION = "data.val_fraction"
 _SPLITS = "data.splits_string"
 _TASK_KEYS = ("task", *(key for key in OPTIONAL_SECTIONS if not key.endswith(".peft")))
 _WHOLE = "whole"  # an empty file, if the keys of the run's own data are among the others
+# Of two texts' passages. Unrelated texts share some too, such as headings and notices.
+_SHARE_OF_RELATED_TEXTS = 0.1
 
 
 def history_of(config: Config) -> History:
@@ -55,7 +57,7 @@ def keep_history(directory: RunDirectory, own_keys: tuple[Path, ...], continues:
             (folder / _WHOLE).touch()
 
 
-def require_honest_split(config: Config, rule: HeldOut | None) -> None:
+def require_honest_split(config: Config, rule: HeldOut | None, own_keys: tuple[Path, ...]) -> None:
     """Refuse to hold out other parts of some data than the run did that made `model.pretrained`.
 
     That is for the data whose held-out parts cannot be looked up among that run's keys.
@@ -71,7 +73,7 @@ def require_honest_split(config: Config, rule: HeldOut | None) -> None:
     fix = None
     if config.data.data_prefix:
         fix = _fix_for_documents(now, before)
-    elif rule and shares_a_source(now, before):
+    elif rule and (shares_a_source(now, before) or _repeats_text(config, own_keys, base_run)):
         has_keys = (base_run / TRAINED_KEYS / _WHOLE).exists()
         is_looked_up = has_keys and rule.by == "content" and rule.passages is None
         if not is_looked_up:
@@ -81,6 +83,12 @@ def require_honest_split(config: Config, rule: HeldOut | None) -> None:
             f"The validation could take rows that {config.model.pretrained} was trained on, since "
             f"the split is not the one that its run had. {fix}"
         )
+
+
+def _repeats_text(config: Config, own_keys: tuple[Path, ...], base_run: Path) -> bool:
+    """Return whether the running text is partly that run's, whatever its files are called."""
+    share = History(own_keys).share_of_text_in(History(_files_in(base_run)), config)
+    return share >= _SHARE_OF_RELATED_TEXTS
 
 
 def _fix_for_documents(now: RunSettings, before: RunSettings) -> str | None:

@@ -36,7 +36,7 @@ def make_run_spec(config: Config, with_weights: bool = True) -> RunSpec:
 
     reader, data = _read_data(configured)
     if data.validation:
-        require_honest_split(config, data.choices.held_out)
+        require_honest_split(config, data.choices.held_out, data.trained_keys)
     rows = data.train or data.validation
     if rows and is_users_task(config):
         check_objective(create_objective(reader, configured.resolve(data.needs), data), rows)

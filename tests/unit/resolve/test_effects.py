@@ -157,6 +157,34 @@ DATA_VALUES = {
     "data.reset_position_ids": "true",
     "data.reset_attention_mask": "true",
 }
+# Each has a value, and the task and the row for which it matters.
+KEYS_OF_ONE_TASK = {
+    "data.decimal_mark": ("comma", "regression", lambda n: {"text": f"w{n}", "label": f"{n},5"}),
+    "data.merge_numeric_labels": (
+        "true",
+        "classification",
+        lambda n: {"text": f"w{n}", "label": ("1", "1.0", "2")[n % 3]},
+    ),
+    "data.spaces_begin_words": (
+        "false",
+        "token_classification",
+        lambda n: {"tokens": [f"w{n}", "w1"], "tags": ["O", "B-PER"]},
+    ),
+}
+
+
+@pytest.mark.parametrize("key", KEYS_OF_ONE_TASK)
+def test_a_key_of_one_task_is_named_for_another_and_not_for_its_own(zoo, key):
+    value, task, row = KEYS_OF_ONE_TASK[key]
+    write_rows(Path("own.jsonl"), [row(number) for number in range(12)])
+
+    def is_named(*overrides):
+        spec = inputs_of(zoo.config("llama"), "data.val_dir=null", f"{key}={value}", *overrides)
+        notices = (*spec.config.notices, *spec.notices)
+        return any(key in notice.text for notice in notices if notice.code.startswith("no-effect"))
+
+    assert is_named(*write_data("text"))
+    assert not is_named(f"task={task}", "data.train_dir=own.jsonl")
 
 
 def test_every_key_that_depends_on_the_data_has_a_value_to_try():
@@ -164,9 +192,8 @@ def test_every_key_that_depends_on_the_data_has_a_value_to_try():
         key for key, setting in SETTINGS.items() if When.DATA_USES_IT in setting.rules.conditions
     }
     change_no_training_example = {"data.class_weights", "data.score_trained_rows"}
-    need_other_data = {"data.decimal_mark", "data.merge_numeric_labels", "data.spaces_begin_words"}
-    need_other_data |= {"data.head_ignores_case", "data.read_numpy_lists"}
-    assert keys == {*DATA_VALUES, *change_no_training_example, *need_other_data}
+    need_other_data = {"data.head_ignores_case", "data.read_numpy_lists"}
+    assert keys == {*DATA_VALUES, *KEYS_OF_ONE_TASK, *change_no_training_example, *need_other_data}
 
 
 def write_data(kind):

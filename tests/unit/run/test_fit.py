@@ -59,7 +59,6 @@ CANNOT_BE_DONE = [
     (f"{SCHED}={{name:CosineAnnealing,constant_steps:4}}", "would train nothing"),
     (f"{SCHED}={{name:WarmupStableDecay,decay_steps:11}}", "never reaches its peak"),
     (f"{SCHED}={{name:WarmupStableDecay,decay_steps:6,warmup_steps:6}}", "never reaches its peak"),
-    (f"{SCHED}={{name:CosineAnnealing,min_lr:0.5}}", "above the peak"),
     (f"{SCHED}={{name:WarmupAnnealing,min_lr:0.5}}", "above the peak"),
     (f"{SCHED}={{name:SquareAnnealing,min_lr:0.5}}", "above the peak"),
     (f"model.optim.lr=1 {SCHED}={{name:NoamAnnealing,min_lr:0.5}}", "above the peak rate of 0.12"),
@@ -67,6 +66,7 @@ CANNOT_BE_DONE = [
     (f"{VALIDATED} {KEEP}.monitor=val_loss {KEEP}.mode=max", "the worst val_loss"),
     (f"{VALIDATED} {BEST} trainer.val_check_interval=10", "nothing to compare"),
     (f"{VALIDATED} {BEST} trainer.check_val_every_n_epoch=1", "nothing to compare"),
+    (f"{VALIDATED} {BEST} trainer.check_val_every_n_epoch=null", "nothing to compare"),
     (f"{VALIDATED} {KEEP}.monitor=val_loss trainer.val_check_interval=0.9", "nothing to compare"),
     (f"{VALIDATED} trainer.early_stopping_patience=2 trainer.val_check_interval=50", "nothing to"),
 ]
@@ -84,6 +84,12 @@ def test_what_cannot_be_done_is_refused_with_a_fix_that_works(words, problem):
 def test_a_run_that_began_with_it_is_warned_and_goes_on(words, problem):
     config = config_of(f"{TEN_STEPS} {words}")
     assert problem in said(config, begun=RunSettings.of(config))
+
+
+@pytest.mark.parametrize("name", ["CosineAnnealing", "WarmupStableDecay"])
+def test_a_floor_above_the_rate_is_refused_before_any_data_is_read(name):
+    with pytest.raises(UserError, match=r"above model\.optim\.lr"):
+        config_of(f"{SCHED}={{name:{name},min_lr:0.5}}")
 
 
 def test_no_schedule_passes_unless_its_rates_do_what_its_keys_say():
@@ -113,6 +119,16 @@ def test_what_the_users_file_says_is_refused_too():
 
 def test_a_file_can_be_tried_out_for_a_few_steps():
     assert "outlasts" in said(config_of(TEN_STEPS, LONG_WARMUP % 10_000))
+
+
+def test_a_file_can_be_tried_out_on_a_few_rows():
+    assert "outlasts" in said(config_of("data.dev_choose_samples=160", LONG_WARMUP % 10))
+
+
+def test_a_run_of_one_step_is_not_told_to_validate_more_often():
+    told = said(config_of(f"{VALIDATED} {BEST} trainer.max_steps=1 trainer.val_check_interval=1"))
+    assert "nothing to compare" in told
+    assert "more often" not in told
 
 
 def test_nxdts_file_is_warned_of_and_goes_on():

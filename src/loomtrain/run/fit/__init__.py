@@ -12,11 +12,13 @@ from loomtrain.config.run_settings import RunSettings
 from loomtrain.data.sampler import Sampler
 from loomtrain.errors import refuse
 from loomtrain.run.fit.intervals import interval_misfits, with_enough_validations
-from loomtrain.run.fit.misfit import LENGTH_KEYS, Misfit
+from loomtrain.run.fit.misfit import Misfit
 from loomtrain.run.fit.schedule import schedule_misfits
 from loomtrain.utils.notice import Notice
 
 __all__ = ["check_fit", "with_enough_validations"]
+
+_SHORTENING_KEYS = ("trainer.max_steps", "trainer.max_epochs", "data.dev_choose_samples")
 
 
 def check_fit(
@@ -50,7 +52,7 @@ def _is_refused(misfit: Misfit, config: Config, begun: RunSettings | None) -> bo
     own_keys = [key for key in misfit.keys if origin.is_users_own(key)]
 
     # A file that is shortened on the command line is being tried out.
-    is_trial = misfit.depends_on_length and not origin.typed.isdisjoint(LENGTH_KEYS)
+    is_trial = misfit.depends_on_length and not origin.typed.isdisjoint(_SHORTENING_KEYS)
     if is_trial:
         own_keys = [key for key in own_keys if key in origin.typed]
     if begun:

@@ -111,12 +111,16 @@ def _validation_misfits(config: Config, sampler: Sampler) -> Iterator[Misfit]:
     total = _total_steps(config, sampler)
     comparing = setting_that_needs_validation(config)
     if comparing and _count_validations(config, sampler, 2) < 2:
-        yield Misfit(
-            (_EVERY_STEPS, _EVERY_EPOCHS),
+        keys = (_EVERY_STEPS, _EVERY_EPOCHS)
+        problem = (
             f"{comparing} has nothing to compare, since this run validates only after its last "
-            f"step, {total:,}.",
-            f"Validate more often, as with {_more_often(total, _VALIDATIONS_TO_CHOOSE_FROM)}",
+            f"step, {total:,}."
         )
+        if total == 1:  # which is then the best one
+            yield Misfit(keys, problem, is_harmless=True)
+        else:
+            interval = _more_often(total, _VALIDATIONS_TO_CHOOSE_FROM)
+            yield Misfit(keys, problem, f"Validate more often, as with {interval}")
         return
 
     yield from _idle_intervals(config, sampler)

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-LENGTH_KEYS = ("trainer.max_steps", "trainer.max_epochs")
-
 
 @dataclass(frozen=True)
 class Misfit:

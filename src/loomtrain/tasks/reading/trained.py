@@ -52,6 +52,13 @@ class History:
     def passage_keys(self, config: Config) -> list[np.ndarray]:
         return [values[1:] for values in self._read(config, "passages")]
 
+    def share_of_text_in(self, earlier: "History", config: Config) -> float:
+        """Return the share of its passages that the earlier history has too."""
+        own = self.passage_keys(config)
+        if not own:
+            return 0.0
+        return float(found_among(np.concatenate(own), earlier.passage_keys(config)).mean())
+
     def _read(self, config: Config, kind: _Kind) -> Iterator[np.ndarray]:
         for path in self.files:
             if path.name.startswith(_prefix(config, kind)):
