@@ -82,6 +82,11 @@ def test_a_checkpoint_is_not_trained_on_with_another_adapter(zoo, moved):
     assert "other LoRA settings" in command(*words, f"{PEFT}.lora_bias=all", status=2)
 
 
+def test_a_random_head_is_not_scored(zoo):
+    base = f"model.pretrained={zoo.folder('bert_masked')}"
+    assert "random weights" in command("evaluate", zoo.config("bert_classes"), base, status=2)
+
+
 def test_a_validation_without_targets_has_no_score(zoo):
     special_tokens = [2, 3]  # which are never masked
     rows = write_rows(Path("rows.jsonl"), [{"input_ids": special_tokens}])

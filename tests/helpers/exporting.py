@@ -58,7 +58,10 @@ def load_model(auto_class, folder):
 def load_adapter(auto_class, folder, base):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     config = transformers.AutoConfig.from_pretrained(f"{folder}/model_config.json")
-    model = auto_class.from_pretrained(base, config=config, ignore_mismatched_sizes=True)
+    revision = peft.PeftConfig.from_pretrained(folder).revision
+    model = auto_class.from_pretrained(
+        base, revision=revision, config=config, ignore_mismatched_sizes=True
+    )
     if model.can_generate():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     model = peft.PeftModel.from_pretrained(model, folder)

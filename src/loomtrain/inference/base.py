@@ -26,6 +26,11 @@ from loomtrain.tasks.labelled.own_labels import OwnLabels
 
 _UNLIMITED = 2**20  # tokens, where neither the model nor its tokenizer names a limit
 _EMPTY = Finding("empty-row", "{row} has no text, and gets no prediction.")
+_NUMBERED = Finding(
+    "labels-are-numbers",
+    "The labels are numbers, read in the model's order: {names}. "
+    "If theirs differs, set data.label_names.",
+)
 
 
 class Predictor(ABC):
@@ -200,10 +205,13 @@ class Predictor(ABC):
     ) -> Answer:
         """Return the verdict on an answer. A prediction needs no label, so a bad one stops none."""
         try:
-            return self.verdict(row, row_input, answer)
+            verdict = self.verdict(row, row_input, answer)
         except UserError as error:
             diagnostics.report(_unusable_label(str(error)), row.location)
             return {}
+        if verdict and self.own_labels.took_numbers_as_places:
+            diagnostics.report(_NUMBERED, row.location, *self.classes)
+        return verdict
 
 
 def _unusable_label(reason: str) -> Finding:

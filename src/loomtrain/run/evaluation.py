@@ -152,6 +152,12 @@ def _load_without_checkpoint(run: RankRun, directory: RunDirectory) -> int:
     source = (
         config.exp_manager.resume_from_checkpoint or f"model.pretrained={config.model.pretrained}"
     )
+    if run.spec.pretrained.new_tensors:
+        raise UserError(
+            f"{source} has no head for this task and these labels, so the score would be that of "
+            f"random weights ({short_list(run.spec.pretrained.new_tensors, 4)}). Set the task and "
+            f"the labels that it was trained for, or train it first.{hint}"
+        )
     logger.info(f"Scoring {source}, since {directory.path} has no weights.{hint}")
     for notice in run.spec.notices:
         if notice.code in OF_INITIAL_WEIGHTS:

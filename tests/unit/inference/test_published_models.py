@@ -74,6 +74,12 @@ def test_predict_names_a_class_that_the_model_lacks(in_capitals, told):
     assert "no class 'other'" in told()
 
 
+@pytest.mark.parametrize(("labels", "is_told"), [([2, 0], True), (LABELS, False)])
+def test_predict_says_in_which_order_it_reads_numbered_labels(in_capitals, told, labels, is_told):
+    predicted(in_capitals, texts(labels))
+    assert ("the model's order: CONTRADICTION, NEUTRAL, ENTAILMENT" in told()) == is_told
+
+
 def test_a_head_with_one_output_is_scored_as_a_regression(zoo):
     reranker = answering(zoo.folder("bert_classes"), [0.5])
     with pytest.raises(UserError, match="task=regression"):

@@ -34,6 +34,7 @@ class Pretrained:
     notice: str | None  # what is missing or left over, for the user
     # That of the run which reads it. A stored regression head is in the user's units.
     target_scale: TargetScale | None = None
+    new_tensors: tuple[str, ...] = ()  # of the head, by their Hugging Face names
 
     @cached_property
     def digest(self) -> str:
@@ -88,7 +89,7 @@ def match_pretrained(
     unused = [name for name in unclaimed if not name.endswith(_BUFFERS)]
     new_tokens = model.architecture.vocab_size - found[_EMBEDDING].stored_rows
     notice = _notice(source, missing, unused, new_tokens)
-    return Pretrained(source, tuple(files), found, notice, target_scale)
+    return Pretrained(source, tuple(files), found, notice, target_scale, tuple(missing))
 
 
 def has_own_head(source: ModelSource, architecture: Architecture) -> bool:

@@ -15,6 +15,7 @@ from loomtrain.tasks.labelled.classes import (
     LabelNames,
     class_id,
     fits_unnamed_head,
+    is_unnamed,
     names_by_number,
 )
 from loomtrain.tasks.reading.options import Options
@@ -69,6 +70,7 @@ class LabelNumbering:
         self._declared: dict[str, None] = {}  # an ordered set
         self._names_of_file: list[str] | None = None
         self._renames_file = False  # whether data.label_names replaces those names
+        self.took_number_as_place = False  # among the named classes, in `name_among`
 
     def value(self, row: Row) -> Any:
         return row.get(self.column, LABEL_COLUMN)
@@ -92,6 +94,8 @@ class LabelNumbering:
             index = declared.index(name) if name in declared else None
         if index is None:
             raise UserError(f"The model has no class {name[:40]!r}.")
+        if name == str(index) and name != classes[index] and not is_unnamed(classes):
+            self.took_number_as_place = True
         return classes[index]
 
     def declare_order_so_far(self) -> None:

@@ -38,6 +38,11 @@ class OwnLabels:
         self._numberings: dict[str, LabelNumbering] = {}  # by column
         self._target_readers: dict[tuple[str, ...], TargetReader] = {}
 
+    @property
+    def took_numbers_as_places(self) -> bool:
+        """Whether a label so far was a number, and was taken as a place among named classes."""
+        return any(numbering.took_number_as_place for numbering in self._numberings.values())
+
     def class_of(self, row: Row) -> str | None:
         column = label_column(row, self._data.label_column)
         value = _cell(row, column)
