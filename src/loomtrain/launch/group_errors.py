@@ -11,8 +11,11 @@ import torch.distributed as dist
 
 from loomtrain.launch.outcome import FailureKind, RankError
 
-# Gloo begins with the place in its source. Inside a compiled graph, that is the only sign of it.
-_FROM_GLOO = re.compile(r"\[[^\]\n]*\bgloo/[^\]\n]*:\d+\]")
+# In a wait for work that was started earlier, or in a compiled graph, only its words tell of gloo.
+_FROM_GLOO = re.compile(
+    r"\[[^\]\n]*\bgloo/[^\]\n]*:\d+\]"  # the place in its source
+    r"|Application timeout caused pair closure"  # when another collective has timed out
+)
 _WAITED = re.compile(
     r"timed out|timeout|connection (closed|reset|refused)|broken pipe|read error|socket closed",
     re.IGNORECASE,

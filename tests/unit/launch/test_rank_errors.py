@@ -43,7 +43,16 @@ def wait_as_a_compiled_graph_does(group):
     group.allreduce([torch.ones(1)]).wait()
 
 
-@pytest.mark.parametrize("collective", [call_torch, start_and_wait, wait_as_a_compiled_graph_does])
+def wait_for_one_of_several(group):
+    """Buckets are reduced side by side. One's time-out ends the others in other words."""
+    works = [group.allreduce([torch.ones(1)]) for _ in range(4)]
+    wait_for(works[-1])
+
+
+@pytest.mark.parametrize(
+    "collective",
+    [call_torch, start_and_wait, wait_as_a_compiled_graph_does, wait_for_one_of_several],
+)
 def test_a_collective_that_times_out_has_lost_a_peer(group_with_silent_peer, collective):
     with pytest.raises(RankError) as raised, explained_errors():
         collective(group_with_silent_peer)
