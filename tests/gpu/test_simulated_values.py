@@ -91,6 +91,19 @@ def test_operators_that_the_cpu_lacks_follow_their_formulas():
     on_gpus(1, check_operators_that_the_cpu_lacks)
 
 
+def multiply_groups_along_the_rows(edges):
+    left = torch.ones(8, 16, dtype=torch.bfloat16, device="cuda")
+    right = torch.ones(16, 8, dtype=torch.bfloat16, device="cuda")
+    ends = torch.tensor(edges, dtype=torch.int32, device="cuda")
+    return torch._grouped_mm(left, right, ends).cpu()
+
+
+@pytest.mark.parametrize("edges", [[3, 16], [0, 16]], ids=["unaligned", "empty"])
+def test_groups_that_the_real_kernel_asserts_against_are_refused(edges):
+    result = try_on_gpus(1, multiply_groups_along_the_rows, edges)
+    assert "CUDA error: groups of the sizes" in result.output
+
+
 def check_shapes_that_depend_on_values():
     x = torch.tensor([3, 0, 3, 1], device="cuda")
     assert x.nonzero().flatten().tolist() == [0, 2, 3]

@@ -11,6 +11,7 @@ import torch
 from simulated_gpu.memory import NotSimulatedError
 
 _BLACKWELL = 10
+_ALIGNMENT = 8  # elements of bf16
 
 
 def formula_for(call):
@@ -57,6 +58,7 @@ def _grouped_product(arguments):
 
 def _product_of_each_group(left, right, groups):
     """Return (groups, left's rows, right's columns). The groups divide the inner dimension."""
+    _check_inner_groups(left, right, groups)
     major, _ = torch.cuda.get_device_capability()
     products = []
     for inner in groups:
@@ -65,6 +67,15 @@ def _product_of_each_group(left, right, groups):
             product.fill_(torch.nan)
         products.append(product)
     return torch.stack(products)
+
+
+def _check_inner_groups(left, right, groups):
+    """Make the assertions that the real kernel makes on the GPU, where a group splits a row."""
+    if left.stride(0) == 1 and right.stride(1) == 1:
+        return
+    sizes = [inner.stop - inner.start for inner in groups]
+    if 0 in sizes or any(size % _ALIGNMENT for size in sizes[:-1]):
+        raise RuntimeError(f"CUDA error: groups of the sizes {sizes}, along contiguous memory")
 
 
 def _normalized_dimensions(arguments):

@@ -88,9 +88,8 @@ class ShardedBuckets(Buckets):
         dense = next(bucket for bucket in self.all if bucket.data is mesh.dense.zero)
         self._works_ahead = dense.collectives is not None and dense.collectives.overlaps
         self._gathered: list[Zero3Bucket] = []
-        self._filling: list[
-            Zero2Bucket
-        ] = []  # those that may have got gradients since the last move
+        # Those that may have got gradients since the last move.
+        self._filling: list[Zero2Bucket] = []
         self._reducing: list[Zero2Bucket] = []
 
         for sharing in self._units_that_share_a_buffer(model, units):

@@ -91,18 +91,23 @@ class Zero2Bucket(Bucket):
         flat = self._whole_gradient()
         stops = [*self.starts[1:], self.size]
         for index, (start, stop) in enumerate(zip(self.starts, stops, strict=True)):
-            parameter = self.parameters[index]
-            gradient = None if index in self._claimed else parameter.grad
-            filled = start + parameter.numel()
-            if gradient is None and index not in self._lent:
-                filled = start
-            elif gradient is not None and index in self._lent:
-                flat[start:filled].add_(gradient.flatten())
-            elif gradient is not None:
-                flat[start:filled] = gradient.flatten()
-            if filled < stop:
-                flat[filled:stop].zero_()
+            written = self._write_gradient(index, flat)
+            if start + written < stop:
+                flat[start + written : stop].zero_()
         return flat
+
+    def _write_gradient(self, shard_index: int, flat: Tensor) -> int:
+        """Complete a shard's gradient in `flat`, and return its size, or 0 if it has none."""
+        parameter = self.parameters[shard_index]
+        from_autograd = None if shard_index in self._claimed else parameter.grad
+        is_started = shard_index in self._lent
+        if from_autograd is None:
+            return parameter.numel() if is_started else 0
+        if is_started:
+            self.view(flat, shard_index).add_(from_autograd)
+        else:
+            self.view(flat, shard_index).copy_(from_autograd)
+        return parameter.numel()
 
     def _whole_gradient(self) -> Tensor:
         if self._whole is None:

@@ -16,7 +16,8 @@ from loomtrain.utils.hub import read_json
 from loomtrain.utils.torch_private import cpu_computes_bf16
 
 _UNLISTED_GPU = "a100"
-_IMPOSSIBLE_RATE = 1e30
+_IMPOSSIBLE_FIGURE = 1e30
+_SHORTEST_BLOCK = 1e-6  # seconds
 
 
 def named_hardware(config: Config, name: str, ranks_on_node: int) -> Hardware:
@@ -97,12 +98,16 @@ def with_doctors_rates(hardware: Hardware, path: Path) -> Hardware:
         reported["between_nodes"] = links.get("between_nodes")
 
     measured = {name: rate for name, rate in reported.items() if rate is not None}
-    if not measured or not all(_is_rate(rate) for rate in measured.values()):
+    host_seconds = report.get("host_seconds_per_block")
+    has_rates = measured and all(_is_at_least(1, rate) for rate in measured.values())
+    has_sound_host = host_seconds is None or _is_at_least(_SHORTEST_BLOCK, host_seconds)
+    if not (has_rates and has_sound_host):
         raise UserError(f"--rates {path} does not hold the rates that doctor measures. {advice}")
-    return replace(hardware, rates=replace(hardware.rates, **measured))
+    rates = replace(hardware.rates, **measured)
+    return replace(hardware, rates=rates, host_seconds_per_block=host_seconds)
 
 
-def _is_rate(value: object) -> bool:
+def _is_at_least(least: float, value: object) -> bool:
     if isinstance(value, bool) or not isinstance(value, int | float):
         return False
-    return 1 <= value < _IMPOSSIBLE_RATE
+    return least <= value < _IMPOSSIBLE_FIGURE

@@ -32,6 +32,10 @@ _GPU_ZERO = {2: 0.3e-3, 3: 0.6e-3}  # by its stage
 _GPU_COLLECTIVE = 0.2e-3  # of tensor, context or expert parallelism
 _GPU_EXPERTS = 2.5e-3
 _GPU_RECOMPUTED_BLOCK_FACTOR = 2.0
+# How many collectives a block's two passes have.
+_TP_COLLECTIVES = 10
+_CP_COLLECTIVES = 4
+_EP_COLLECTIVES = 7
 
 # On a CPU, experts exchange their tokens through gloo's sockets, whose threads wait for a core.
 _GLOO_LATENCY = 2e-3
@@ -117,12 +121,21 @@ class TimeModel:
 
     def _python(self, parameters: RankParameters) -> float:
         if self.hardware.is_gpu:
-            return parameters.layers * self._python_in_gpu_block(parameters) + _REST_OF_MICRO_BATCH
+            in_blocks = parameters.layers * self._python_in_gpu_block(parameters)
+            return (in_blocks + _REST_OF_MICRO_BATCH) * self._host_slowdown
         is_compiled = self.spec.config.compile.enabled and parameters.experts.held == 0
         seconds = parameters.layers * (_COMPILED_BLOCK if is_compiled else _EAGER_BLOCK)
         if self._recomputes_blocks:
             seconds *= _RECOMPUTED_BLOCK_FACTOR
         return seconds + _REST_OF_MICRO_BATCH
+
+    @property
+    def _host_slowdown(self) -> float:
+        """How many times longer than assumed a GPU's host takes, by doctor's uncompiled block."""
+        measured = self.hardware.host_seconds_per_block
+        if measured is None:
+            return 1.0
+        return measured / (_EAGER_BLOCK + _GPU_BLOCK)
 
     def _python_in_gpu_block(self, parameters: RankParameters) -> float:
         layout = self.choice.layout
@@ -130,9 +143,12 @@ class TimeModel:
         seconds += _GPU_BLOCK
         if parameters.experts.held > 0:
             seconds += _GPU_EXPERTS
-        for ranks, collectives in ((layout.tp, 10), (layout.cp, 4), (layout.ep, 7)):
-            if ranks > 1:
-                seconds += collectives * _GPU_COLLECTIVE
+        if layout.tp > 1:
+            seconds += _TP_COLLECTIVES * _GPU_COLLECTIVE
+        if layout.cp > 1:
+            seconds += _CP_COLLECTIVES * _GPU_COLLECTIVE
+        if layout.ep > 1:
+            seconds += _EP_COLLECTIVES * _GPU_COLLECTIVE
         if self._recomputes_blocks:
             seconds *= _GPU_RECOMPUTED_BLOCK_FACTOR
         if layout.zero_ranks() > 1:

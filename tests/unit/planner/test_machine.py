@@ -37,8 +37,22 @@ def test_doctors_rates_replace_those_of_the_table_that_it_measured(tmp_path):
     assert with_doctors_rates(H100, path).rates == expected
 
 
+def test_doctors_time_for_a_block_is_read_too(tmp_path):
+    path = tmp_path / "rates.json"
+    path.write_text('{"matmul_flops": 1e12, "host_seconds_per_block": 0.004}')
+    assert with_doctors_rates(H100, path).host_seconds_per_block == 0.004
+
+
 @pytest.mark.parametrize(
-    "text", ["", "{}", '{"matmul_flops": 0}', '{"matmul_flops": "fast"}', '{"matmul_flops": NaN}']
+    "text",
+    [
+        "",
+        "{}",
+        '{"matmul_flops": 0}',
+        '{"matmul_flops": "fast"}',
+        '{"matmul_flops": NaN}',
+        '{"matmul_flops": 1e12, "host_seconds_per_block": 0}',
+    ],
 )
 def test_a_file_without_usable_rates_is_refused(tmp_path, text):
     path = tmp_path / "rates.json"

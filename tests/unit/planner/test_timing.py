@@ -118,6 +118,16 @@ def test_where_a_gpu_waits_for_python_each_kind_of_parallelism_costs_more_of_it(
     assert python == sorted(set(python))
 
 
+def test_where_a_gpu_waits_for_python_a_host_that_is_twice_as_slow_doubles_a_step(llama):
+    gpu = replace(llama.hardware, portable=False, rates=Rates(*[1e30] * 5))
+
+    def step_with(host_seconds):
+        planner = llama.with_hardware(replace(gpu, host_seconds_per_block=host_seconds))
+        return sum(planner.time(planner.choice({TP: 8})).values())
+
+    assert step_with(8e-3) == near(2 * step_with(4e-3))
+
+
 def test_four_stages_wait_for_three_of_eight_micro_batches(llama):
     parts = seconds(llama, {PP: 4})
     busy = parts["matrix products"] + parts["attention"]

@@ -36,6 +36,7 @@ class Hardware:
     peak_flops: float | None = None  # the vendor's, in bf16
     portable: bool = False  # whether it trains in portable mode
     on_xla: bool = False
+    host_seconds_per_block: float | None = None  # Python's, uncompiled, if doctor has timed it
 
     @property
     def is_cpu(self) -> bool:
