@@ -63,10 +63,16 @@ class Cuda(Device):
         count = torch.cuda.device_count()  # asks NVML, so ranks can still be forked afterwards
         if count > 0:
             return count
-        if torch.version.cuda:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        if not torch.version.cuda:
+            cause = "is built without it. Install a CUDA build"
+        elif visible is None:
             cause = "finds no GPU. Check nvidia-smi"
         else:
-            cause = "is built without it. Install a CUDA build"
+            cause = (
+                f"finds no GPU with CUDA_VISIBLE_DEVICES={visible!r}. "
+                "Unset that, or list GPUs that nvidia-smi shows, each once"
+            )
         raise UserError(
             f"CUDA cannot be used: torch {torch.__version__} {cause}, "
             "or set trainer.accelerator=cpu."

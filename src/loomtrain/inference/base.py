@@ -177,7 +177,13 @@ class Predictor(ABC):
         return arguments
 
     def logits(self, inputs: list[Input]) -> Tensor:
-        return self.model(**self.arguments(inputs)).logits
+        arguments = self.arguments(inputs)
+        logits = self.model(**arguments).logits
+        is_nan = logits.isnan().any(dim=-1)
+        if is_nan.ndim == 2:  # [inputs, longest], of which nobody reads the padding
+            is_nan &= arguments["attention_mask"].bool()
+        refuse_nan(is_nan)
+        return logits
 
     def _named_classes(self) -> Classes:
         """Return the head's classes. As in training, `data.label_names` names unnamed ones."""
@@ -212,6 +218,15 @@ class Predictor(ABC):
         if verdict and self.own_labels.took_numbers_as_places:
             diagnostics.report(_NUMBERED, row.location, *self.classes)
         return verdict
+
+
+def refuse_nan(is_nan: Tensor) -> None:
+    """Stop if any logit is NaN. Its `argmax` would pass for the first class or token."""
+    if is_nan.any():
+        raise UserError(
+            "The model gives NaN in place of an answer. Try precision=fp32. If that does the same, "
+            "its weights are damaged or its training diverged, so use an earlier checkpoint."
+        )
 
 
 def _unusable_label(reason: str) -> Finding:

@@ -4,14 +4,15 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
-from transformers import GenerationConfig
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
 from loomtrain.data import Row, Tokenizer
 from loomtrain.data.chat.prompts import INPUT_COLUMNS, PromptReader
 from loomtrain.data.diagnostics import Finding
 from loomtrain.data.token_cache import Tally
 from loomtrain.errors import UserError
-from loomtrain.inference.base import Predictor, has_nothing_in
+from loomtrain.inference.base import Predictor, has_nothing_in, refuse_nan
 from loomtrain.inference.request import Request
 from loomtrain.inference.results import Answer
 from loomtrain.resolve.stop_tokens import listed
@@ -38,6 +39,12 @@ _NEUTRAL = {
     "exponential_decay_length_penalty": None,
     "stop_strings": None,
 }
+
+
+class _NanCheck(LogitsProcessor):
+    def __call__(self, input_ids: Tensor, scores: Any) -> Any:
+        refuse_nan(scores.isnan())
+        return scores
 
 
 class Generation(Predictor):
@@ -99,7 +106,8 @@ class Generation(Predictor):
         arguments = self.arguments(inputs, pad_left=True)
         prompt_length = arguments["input_ids"].shape[1]
         most = self._most_new_tokens(prompt_length)
-        generated = self.model.generate(**arguments, max_new_tokens=most)
+        checks = LogitsProcessorList([_NanCheck()])
+        generated = self.model.generate(**arguments, max_new_tokens=most, logits_processor=checks)
         new_tokens = generated[:, prompt_length:].tolist()
 
         answers = []

@@ -15,7 +15,7 @@ from loomtrain.data.token_cache import Tally
 from loomtrain.data.tokenizer import load_tokenizer
 from loomtrain.devices.base import Device
 from loomtrain.devices.ranks.base import RankDevice
-from loomtrain.errors import UserError, short_list
+from loomtrain.errors import RunError, UserError, short_list
 from loomtrain.inference.base import Predictor, token_types_of
 from loomtrain.inference.generation import Generation
 from loomtrain.inference.heads import Classes, ClassSets, Scores
@@ -26,11 +26,16 @@ from loomtrain.resolve.device import trains_in_bf16
 from loomtrain.tasks.inputs.base import for_labelled_texts
 from loomtrain.tasks.reading.sources import with_data_settings
 from loomtrain.utils.hub import ModelSource, model_file, read_json, whole_model
+from loomtrain.utils.out_of_memory import is_out_of_memory, line_about_memory
 from loomtrain.utils.rng import derive_seed
 
 # A config.json may keep these from its training, where they would only make the model fail.
 _NOT_FOR_PREDICTING = {"output_router_logits": False, "attn_implementation": None}
 _GROUPED_ALIGNMENT = 16  # bytes
+_MEMORY_ADVICE = (
+    "Each rank holds the whole model. To use less memory, try data.micro_batch_size=1 or "
+    "precision=mixed_precision. For a model that no GPU holds, set trainer.accelerator=cpu."
+)
 
 
 def predict_share(request: Request, node_device: Device, rank: int, ranks: int) -> Iterator[Chunk]:
@@ -38,7 +43,16 @@ def predict_share(request: Request, node_device: Device, rank: int, ranks: int) 
 
     The chunks, and so the batches and the random draws, are the same for any number of ranks.
     """
-    device = node_device.setup(rank, ranks)
+    try:
+        yield from _answer_chunks(request, node_device.setup(rank, ranks), rank, ranks)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        cause = line_about_memory(error)
+        raise RunError(f"Rank {rank} ran out of memory: {cause}\n{_MEMORY_ADVICE}") from error
+
+
+def _answer_chunks(request: Request, device: RankDevice, rank: int, ranks: int) -> Iterator[Chunk]:
     device.expect_lengths(fixed=False)  # each batch has its own, and so has each generated token
     predictor = load_predictor(request, device)
 
@@ -87,8 +101,9 @@ def load_predictor(request: Request, device: RankDevice) -> Predictor:
     hf_config = read_json(config_path)
     predictor_class = _predictor_class(source, hf_config)
 
-    dtype = _dtype(request.config, device)
-    if predictor_class is Scores and hf_config.get("dtype") == "float32":
+    stored_dtype = hf_config.get("dtype") or hf_config.get("torch_dtype")
+    dtype = _dtype(request.config, device, stored_dtype)
+    if predictor_class is Scores and stored_dtype in ("float32", "float16"):
         dtype = "float32"  # bf16 has three digits, which targets far from 0 may all share
     turned_off = {key: value for key, value in _NOT_FOR_PREDICTING.items() if key in hf_config}
     auto_class = getattr(transformers, predictor_class.auto_class)
@@ -124,9 +139,12 @@ def _has_unaligned_experts(model: torch.nn.Module) -> bool:
     return False
 
 
-def _dtype(config: Config, device: RankDevice) -> str:
+def _dtype(config: Config, device: RankDevice, stored_dtype: str | None) -> str:
     if config.precision.type == "auto" and device.name != "cpu":
-        return "auto"  # that of the model's files
+        if stored_dtype != "float16":
+            return "auto"  # that of the model's files
+        # Activations may overflow float16 though the weights fit it, as Gemma's do.
+        return "bfloat16" if device.supports_bf16 else "float32"
     # A CPU takes bf16 only on request. An answer would depend on the other rows of its batch, and
     # most CPUs gain nothing from it.
     return "bfloat16" if trains_in_bf16(config, supports_bf16=False) else "float32"

@@ -14,6 +14,7 @@ struct Model {
   const char* name;
   int major;
   int minor;
+  int kernels;  // the architecture of the kernels that it runs: torch has none for the L4's own
   int processors;
   int threads_per_processor;
   int shared_kib;  // the most that a block may ask for

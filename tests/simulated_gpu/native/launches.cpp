@@ -81,7 +81,7 @@ EXPORT cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* launch, const v
 }
 
 EXPORT cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
-  int architecture = settings().model.major * 10 + settings().model.minor;
+  int architecture = settings().model.kernels;
   *attributes = {};
   attributes->maxThreadsPerBlock = kMostThreads;
   attributes->numRegs = kRegisters;

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from loomtrain.commands.ranks.worker import is_out_of_memory
+from loomtrain.utils.out_of_memory import is_out_of_memory
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,7 @@ def test_every_rank_sees_its_own_gpu_as_the_first(
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     monkeypatch.setattr(torch.cuda, "set_device", taken.append)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: True)
+    monkeypatch.setattr("loomtrain.devices.ranks.cuda.has_grouped_kernel", lambda gpu: True)
 
     for _ in range(2):  # a second run in one process must not rotate them again
         device = cuda.Cuda(load_config(zoo.config("llama")))

@@ -1,11 +1,8 @@
 """What a rank does once it has connected: take its device, build its run, and do the work."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
-
-import torch
 
 from loomtrain.commands import auto_layout
 from loomtrain.commands.auto_layout import LayoutChoice, LayoutNote
@@ -22,25 +19,16 @@ from loomtrain.launch.outcome import FailureKind, RankError
 from loomtrain.parallel.mesh import Mesh
 from loomtrain.resolve.layout import layout_of
 from loomtrain.utils import console
+from loomtrain.utils.out_of_memory import is_out_of_memory, line_about_memory
 from loomtrain.utils.signals import PreemptionSignal
 
 MEMORY_ADVICE = (
-    "To use less memory, try a smaller data.micro_batch_size, "
-    "model.activations_checkpoint_granularity=full, distributed_strategy.zero1=true on more ranks, "
-    "a larger distributed_strategy.tensor_model_parallel_size or pipeline_model_parallel_size, "
-    "or a shorter data.seq_length."
+    "To use less memory, try parallel=auto, a smaller data.micro_batch_size, "
+    "model.activations_checkpoint_granularity=full, distributed_strategy.zero_stage=3 on several "
+    "devices, or a shorter data.seq_length."
 )
 # Running out of memory in these would happen again. Later, it may be due to fragmentation.
 _FIRST_STEPS = 3
-# Only torch's allocator for devices has an error class of its own.
-_OUT_OF_MEMORY = re.compile(
-    r"can't allocate memory"  # on the CPU
-    r"|(CUDA error|Cuda failure|Triton Error).*out of memory"
-    r"|Failed to CUDA [cm]alloc"  # NCCL
-    r"|CU(BLAS|DNN)_STATUS_\w*ALLOC(ATION)?_FAILED"
-    r"|RESOURCE_EXHAUSTED: .*(allocat|memory)|Ran out of memory in memory space",  # XLA
-    re.IGNORECASE,
-)
 
 Work = Callable[[RankRun, RankControl], Any]
 
@@ -88,7 +76,7 @@ def explain_out_of_memory(
     error: Exception, rank: int, steps: int, config: Config, note: LayoutNote | None
 ) -> RunError:
     """Return an error whose kind says whether a restart can help, after that many steps."""
-    cause = _line_about_memory(error)
+    cause = line_about_memory(error)
     what_happened = f"Rank {rank} ran out of memory: {cause}"
     if note is not None and note.write_too_large(config):
         outlook = "At its next start, parallel=auto takes a layout that needs less."
@@ -106,15 +94,3 @@ def _build_run(job: Job, config: Config, rank: ConnectedRank) -> RankRun:
     kv_heads = spec.architecture.kv_heads
     mesh = Mesh(layout, rank.number, device, kv_heads, config.trainer.hang_timeout)
     return build(replace(spec, config=config), mesh)
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return True
-    return _OUT_OF_MEMORY.search(str(error)) is not None
-
-
-def _line_about_memory(error: Exception) -> str:
-    """Return the line of the error that says so. NCCL's comes last, and most others' first."""
-    lines = str(error).splitlines() or [""]
-    return next(filter(_OUT_OF_MEMORY.search, lines), lines[0])
