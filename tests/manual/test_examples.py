@@ -13,7 +13,7 @@ from helpers.processes import command, summary
 from simulated_gpu.install import wheels_folder
 
 SMALLER = (
-    " trainer.num_nodes=1 trainer.devices=2 trainer.max_steps=2 model.optim.sched.warmup_steps=1"
+    " trainer.num_nodes=1 trainer.devices=2 trainer.max_steps=3 model.optim.sched.warmup_steps=1"
     " model.num_layers=2 model.hidden_size=128 model.ffn_hidden_size=64 model.vocab_size=512"
     " data.seq_length=32 data.global_batch_size=4"
 )
