@@ -51,6 +51,7 @@ SHRUNK = {
         "my.yaml parallel=auto": "my.yaml parallel=auto compile.enabled=false",
         "venv.sh ray": "venv.sh dev,ray,s3",
     },
+    "devices": {"./train.sh ": "./train.sh trainer.max_steps=2 "},
     "migration": {
         "nxdt.yaml ./train.sh trainer.devices=8": "nxdt.yaml ./train.sh trainer.devices=2"
     },
