@@ -51,7 +51,10 @@ SHRUNK = {
         "my.yaml parallel=auto": "my.yaml parallel=auto compile.enabled=false",
         "venv.sh ray": "venv.sh dev,ray,s3",
     },
-    "devices": {"./train.sh ": "./train.sh trainer.max_steps=2 "},
+    "devices": {
+        "host0,host1,host2,host3": "127.0.0.1",
+        "./train.sh ": "./train.sh trainer.max_steps=2 ",
+    },
     "migration": {
         "nxdt.yaml ./train.sh trainer.devices=8": "nxdt.yaml ./train.sh trainer.devices=2"
     },
