@@ -253,7 +253,8 @@ def test_a_running_job_keeps_to_itself_and_leaves_nothing_when_its_launcher_is_k
 
 @pytest.mark.parametrize("clip", ["1.0", "null"])
 def test_a_non_finite_step_is_skipped_on_every_rank(zoo, clip):
-    keep_all = "trainer.max_steps=3", f"{EVERY}=1", f"{KEEP}=-1"
+    three_steps = "trainer.max_steps=3", "model.optim.sched.warmup_steps=1"
+    keep_all = *three_steps, f"{EVERY}=1", f"{KEEP}=-1"
     poison = callbacks("helpers.faults.Poison", steps=[2])
     output = command(*words(zoo, f"trainer.gradient_clip_val={clip}", *keep_all, poison))
     assert output.count("Step 2 is skipped") == 1
