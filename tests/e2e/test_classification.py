@@ -91,10 +91,11 @@ def test_a_users_own_file_needs_only_its_columns_named(zoo):
     alone = f"model.pretrained={run}/model", "data.train_dir=null", "data.val_dir=tickets.csv"
     output = command("evaluate", *settings, *alone)
     assert "Scoring model.pretrained" in output
-    assert "F1 1.0000 (200" in output
+    assert "180 of the 200 rows" in output  # were trained on
+    assert "F1 1.0000 (20 examples" in output
 
 
-def test_a_run_whose_training_file_is_gone_is_scored_as_advised(zoo):
+def test_a_run_whose_training_file_is_gone_is_scored(zoo):
     train = write_rows(Path("train.jsonl"), zoo.rows("bert_classes"))
     command(
         "train",
@@ -104,8 +105,11 @@ def test_a_run_whose_training_file_is_gone_is_scored_as_advised(zoo):
         IN_RUN,
     )
     train.unlink()
-    assert "add data.train_dir=null" in command("evaluate", "run", status=2)
     loss = f"loss {summary('run')['val_loss']:.4f}"
+    assert loss in command("evaluate", "run")
+
+    refusal = command("evaluate", "run", f"data.train_dir={train}", status=2)
+    assert "add data.train_dir=null" in refusal
     assert loss in command("evaluate", "run", "data.train_dir=null")
 
 

@@ -29,7 +29,7 @@ def data_problems(
     # Scoring reads the training data too, to leave out the rows that were trained on.
     hint = ""
     if needed == "val_dir" and data.val_dir:
-        hint = " To score all of data.val_dir without it, add data.train_dir=null."
+        hint = " To score data.val_dir without it, add data.train_dir=null."
     for source in train_sources_of(config):
         for problem in _source_problems("data.train_dir", source.location):
             yield problem + hint

@@ -55,7 +55,11 @@ def test_unread_columns_are_named(zoo, model, unread):
     [
         ("llama", None, "score_trained_rows split_long_rows"),
         ("bert_masked", None, "score_trained_rows split_long_rows"),
-        ("bert_classes", None, "label_column label_names merge_numeric_labels score_trained_rows"),
+        (
+            "bert_classes",
+            None,
+            "head_ignores_case label_column label_names merge_numeric_labels score_trained_rows",
+        ),
         ("llama", "a.txt", "split_special_tokens val_fraction"),
         (
             "llama",
