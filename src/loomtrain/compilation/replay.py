@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-Backend = Callable[..., Callable[..., Sequence[Tensor]]]  # from a traced graph to a compiled one
+from loomtrain.compilation.direct import Function, direct_form
+
+Backend = Callable[..., Function]  # from a traced graph to a compiled one
 Result = Tensor | tuple[Tensor, ...]
 
 
@@ -21,7 +23,7 @@ Result = Tensor | tuple[Tensor, ...]
 class _Graph:
     """A compiled graph, and the inputs for which torch.compile has chosen it last."""
 
-    function: Callable[..., Sequence[Tensor]]
+    function: Function
     layouts: list[tuple[object, ...]] | None = None
     sizes: dict[int, int] | None = None  # the arguments that are lengths, by their place
 
@@ -37,6 +39,7 @@ class _Replay:
     """How one module's inputs and parameters reach a graph, and its outputs the result."""
 
     graph: _Graph
+    function: Function  # the graph's, in its direct form
     parameters: list[nn.Parameter | None]  # for each of the graph's arguments
     input_at: dict[int, int]  # the number of an input, by its place among the arguments
     result_from: int | list[int]  # the numbers of outputs; a list stands for a tuple
@@ -49,7 +52,7 @@ class _Replay:
         for place, size in self.graph.sizes.items():
             arguments[place] = size
 
-        outputs = self.graph.function(*arguments)
+        outputs = self.function(*arguments)
         if isinstance(self.result_from, int):
             return outputs[self.result_from]
         return tuple([outputs[number] for number in self.result_from])
@@ -71,7 +74,7 @@ class Replays:
     def watching(self, backend: Backend) -> Backend:
         """Return the backend that torch.compile must be given in place of that one."""
 
-        def compile_graph(traced: Any, example_inputs: Any) -> Callable[..., Sequence[Tensor]]:
+        def compile_graph(traced: Any, example_inputs: Any) -> Function:
             graph = _Graph(backend(traced, example_inputs))
 
             def run_and_note(*arguments: Any) -> Sequence[Tensor]:
@@ -141,4 +144,5 @@ def _replay_of(call: _Call, inputs: tuple[Tensor, ...], result: Result) -> _Repl
         return None
     numbers = [output_numbers[id(part)] for part in parts]
     result_from = numbers if isinstance(result, tuple) else numbers[0]
-    return _Replay(call.graph, parameters, input_at, result_from)
+    function = direct_form(call.graph.function, call.arguments, call.outputs)
+    return _Replay(call.graph, function, parameters, input_at, result_from)

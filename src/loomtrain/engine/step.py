@@ -229,10 +229,14 @@ class TrainStep:
 
     def _local_squared_gradient_norm(self) -> Tensor:
         """Return this rank's term of the squared norm of the whole model's gradient."""
-        total = torch.zeros((), device=self.device.torch_device)
-        for bucket in self.buckets.trainable:
-            total = total + bucket.squared_norm(bucket.gradients[bucket.owned])
-        return total
+        norms = [
+            bucket.row_norms(bucket.gradients[bucket.owned])
+            for bucket in self.buckets.trainable
+            if bucket.is_first_replica  # so that no element counts twice
+        ]
+        if not norms:
+            return torch.zeros((), device=self.device.torch_device)
+        return torch.cat(norms).square().sum()
 
     def _clip_factor(self, gradient_norm: Tensor) -> Tensor | float:
         if not self.max_gradient_norm:

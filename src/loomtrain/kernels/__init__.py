@@ -46,8 +46,8 @@ class Kernels:
     linear: Callable[..., Tensor] = torch.nn.functional.linear
     # A product into a given tensor, without gradients.
     mm: Callable[..., Tensor] = torch_mm
-    # The gradient of a weight, as `linear` computes it.
-    weight_gradient: Callable[[Tensor, Tensor, Tensor], Tensor] = torch_weight_gradient
+    # The gradient of a weight, as `linear` computes it. None means that it went into its sum.
+    weight_gradient: Callable[[Tensor, Tensor, Tensor], Tensor | None] = torch_weight_gradient
     # The experts' product: takes the rows, the weights, and the result of `group_ends`.
     grouped_mm: Callable[[Tensor, Tensor, Tensor], Tensor] = default_grouped_mm
     # Takes each expert's count of rows, and the weights. Returns where each expert's rows end.

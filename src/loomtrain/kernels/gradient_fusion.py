@@ -1,11 +1,11 @@
 """Gradient accumulation fusion: a kernel adds a weight's gradient straight to the step's fp32 sum.
 
-The gradient that the kernel then gives autograd is an empty tensor, which nothing may read.
+The kernel then gives autograd no gradient. So a compiled region may use such a weight only once.
 
 All blocks share their compiled graphs, so a graph cannot name the sum that it is to add to. The
 kernel finds the sum by the memory of the weight instead, among those that the buckets offer.
 
-The LM head is in no graph. It is lent its sum directly, and gives autograd no gradient at all.
+The LM head is in no graph. It is lent its sum directly.
 """
 
 from collections.abc import Callable, Mapping
@@ -20,14 +20,8 @@ class GradientSum(NamedTuple):
     is_started: bool  # if not, it holds the last step's values, and must be overwritten
 
 
-class Place(NamedTuple):
-    """Where a weight lies in memory."""
-
-    storage: torch.UntypedStorage
-    offset: int
-    shape: torch.Size
-
-
+# Where a weight lies in memory: its storage, its offset there, and its shape.
+Place = tuple[torch.UntypedStorage, int, torch.Size]
 # Returns a weight's sum, or None where this time the gradient must pass through autograd.
 Claim = Callable[[], GradientSum | None]
 
@@ -36,7 +30,7 @@ _offered: dict[Place, Claim] = {}
 
 def place_of(weight: Tensor) -> Place:
     """Identify a weight. Activation checkpointing gives the backward pass another tensor for it."""
-    return Place(weight.untyped_storage(), int(weight.storage_offset()), weight.shape)
+    return weight.untyped_storage(), int(weight.storage_offset()), weight.shape
 
 
 def offer_sums(claims: Mapping[Place, Claim]) -> None:

@@ -53,6 +53,12 @@ def torch_weight_gradient(d_out: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     return d_out.T @ x
 
 
+def own_weight_gradient(d_out: Tensor, x: Tensor, weight: Tensor) -> Tensor | None:
+    """Return the weight's gradient, or None if it went into the step's sum."""
+    # Transposed outside the operator, which costs a compiled graph less of the host's time.
+    return _weight_gradient_operator(d_out.T, x, weight)
+
+
 def own_mm(left: Tensor, right: Tensor, out: Tensor, add: bool = False) -> Tensor:
     """Do as `torch_mm` does, with the faster of the two kernels."""
     _mm_operator(left, right, out, add)
@@ -191,19 +197,18 @@ def _empty_result(x: Tensor, weight: Tensor) -> Tensor:
     return x.new_empty(x.shape[0], weight.shape[0])
 
 
-def _weight_gradient(d_out: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-    """Return the weight's gradient. If it went into the step's sum, the result is left unset."""
-    gradient = _empty_gradient(d_out, x, weight)
+def _weight_gradient(left: Tensor, right: Tensor, weight: Tensor) -> Tensor | None:
     claimed = claim_sum(weight)
     if claimed is None:
-        _faster_mm(d_out.T, x, gradient, add=False)
-    else:
-        gradient_sum, is_started = claimed
-        _faster_mm(d_out.T, x, gradient_sum, add=is_started)
-    return gradient
+        gradient = _empty_gradient(left, right, weight)
+        _faster_mm(left, right, gradient, add=False)
+        return gradient
+    gradient_sum, is_started = claimed
+    _faster_mm(left, right, gradient_sum, add=is_started)
+    return None
 
 
-def _empty_gradient(d_out: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+def _empty_gradient(left: Tensor, right: Tensor, weight: Tensor) -> Tensor:
     return weight.new_empty(weight.shape)
 
 
@@ -234,7 +239,7 @@ class _GpuLinear(torch.autograd.Function):
         return functional.linear(x, weight)
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, Tensor]:
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, Tensor | None]:
         x, weight = ctx.saved_tensors
         x_needs_gradient, _ = ctx.needs_input_grad
         d_x = d_out @ weight if x_needs_gradient else None
@@ -247,6 +252,11 @@ def _apply_gpu_linear(x: Tensor, weight: Tensor) -> Tensor:
 
 _mm_operator = operator("mm", _faster_mm, fake=_no_result, mutates=["out"])
 _product_operator = operator("product", _times_transposed, fake=_empty_result)
-own_weight_gradient = operator("weight_gradient", _weight_gradient, fake=_empty_gradient)
+_weight_gradient_operator = operator(
+    "weight_gradient",
+    _weight_gradient,
+    fake=_empty_gradient,
+    schema="(Tensor left, Tensor right, Tensor weight) -> Tensor?",
+)
 _linear_operator = differentiable("linear", _apply_linear)
 _gpu_linear_operator = differentiable("gpu_linear", _apply_gpu_linear)

@@ -10,13 +10,19 @@ import torch
 
 
 def operator(
-    name: str, function: Callable[..., Any], fake: Callable[..., Any], mutates: Iterable[str] = ()
+    name: str,
+    function: Callable[..., Any],
+    fake: Callable[..., Any],
+    mutates: Iterable[str] = (),
+    schema: str | None = None,
 ) -> Callable[..., Any]:
     """Register a function as an operator that has no gradient.
 
     `fake` returns empty results of the right shapes. `mutates` names the arguments that change.
+    A function that may return None needs a `schema`, which torch cannot infer.
     """
-    registered = _register(name, function, "CompositeExplicitAutograd", mutates)
+    schema = schema or torch.library.infer_schema(function, mutates_args=mutates)
+    registered = _register(name, schema, function, "CompositeExplicitAutograd")
     torch.library.register_fake(registered, fake)
     return registered
 
@@ -26,14 +32,12 @@ def differentiable(name: str, function: Callable[..., Any]) -> Callable[..., Any
 
     A graph then holds only the operators that the autograd function calls.
     """
-    return _register(name, function, "CompositeImplicitAutograd", mutates=())
+    schema = torch.library.infer_schema(function, mutates_args=())
+    return _register(name, schema, function, "CompositeImplicitAutograd")
 
 
-def _register(
-    name: str, function: Callable[..., Any], dispatch_key: str, mutates: Iterable[str]
-) -> Any:
+def _register(name: str, schema: str, function: Callable[..., Any], dispatch_key: str) -> Any:
     qualified_name = f"loomtrain::{name}"
-    schema = torch.library.infer_schema(function, mutates_args=mutates)
     torch.library.define(qualified_name, schema)
     torch.library.impl(qualified_name, dispatch_key, function)
     return getattr(torch.ops.loomtrain, name).default

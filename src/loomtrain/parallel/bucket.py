@@ -151,22 +151,23 @@ class Bucket:
 
     # Norms. `owned` is a tensor that is laid out as `master` is, here and below.
 
-    def squared_norm(self, owned: Tensor) -> Tensor:
-        """Return this rank's term of the model's squared norm, in which no element counts twice."""
+    def row_norms(self, owned: Tensor) -> Tensor:
+        """Return the norms of short runs of this rank's partition.
+
+        torch's norm of one long vector would lose digits.
+        """
         start = self.partition.start - self.span.start
         partition = owned[start : start + self.partition_size]
-        # By rows, because torch's norm of one long vector loses digits.
-        norms = torch.linalg.vector_norm(partition.view(-1, _ALIGNMENT), dim=1, dtype=torch.float32)
-        return norms.square().sum() * self._weight_in_norms
+        return torch.linalg.vector_norm(partition.view(-1, _ALIGNMENT), dim=1, dtype=torch.float32)
 
     def squared_parameter_norm(self, of_master: float | None) -> Tensor:
-        """Return `squared_norm(master)`.
+        """Return this rank's term of the model's squared norm, in which no element counts twice.
 
         Where the optimizer has already taken the squared norm `of_master`, that saves a pass over
         memory, unless other ranks hold the same `master`.
         """
         if of_master is None or self.span != self.partition:
-            return self.squared_norm(self.master)
+            return self.row_norms(self.master).square().sum() * self._weight_in_norms
         return torch.tensor(of_master * self._weight_in_norms)
 
     @property

@@ -26,10 +26,11 @@ def _products(x: Tensor, weights: list[Tensor], group: str) -> list[Tensor]:
 
 def _gradients(
     d_products: list[Tensor], x: Tensor | None, weights: list[Tensor], group: str
-) -> list[Tensor]:
+) -> list[Tensor | None]:
     """Return the gradient of the input, and then those of the weights.
 
-    Where the weights are frozen, `x` is None, and only the first is returned.
+    A weight's is None if it went into the step's sum. Where the weights are frozen, `x` is None,
+    and only the input's is returned.
     """
     named = group_named(group)
     tp = named.tp
@@ -101,5 +102,10 @@ def _apply(x: Tensor, weights: list[Tensor], group: str) -> list[Tensor]:
 
 
 _forward = operator("column_products", _products, _empty_products)
-_backward = operator("column_gradients", _gradients, _empty_gradients)
+_backward = operator(
+    "column_gradients",
+    _gradients,
+    _empty_gradients,
+    schema="(Tensor[] d_products, Tensor? x, Tensor[] weights, str group) -> Tensor?[]",
+)
 column_products = differentiable("gather_and_multiply", _apply)

@@ -160,10 +160,10 @@ class Buckets:
             if len(shard.holders) > len(sparse_embeddings):
                 self._gradients_per_micro_batch[bucket] += 1
 
+            lend = partial(accumulator.lend, parameter)
             if self.mesh.device.kernels.fuses_gradients and len(shard.holders) == 1:
-                place = gradient_fusion.place_of(parameter)
-                self._claims[place] = partial(accumulator.claim, parameter)
-            self._lend_to_lm_head(shard, partial(accumulator.lend, parameter))
+                self._claims[gradient_fusion.place_of(parameter)] = lend
+            self._lend_to_lm_head(shard, lend)
 
     def _lend_to_lm_head(self, shard: Shard, lend: gradient_fusion.Claim) -> None:
         """If the shard is the LM head's weight, let the head add to its sum."""
@@ -190,6 +190,8 @@ class Buckets:
         They start in a fixed order, so that the ranks' collectives match.
         """
         self._awaited[bucket] -= 1
+        if self._awaited[bucket] > 0:
+            return
         while self._awaited:
             first = next(iter(self._awaited))
             if self._awaited[first] != 0:

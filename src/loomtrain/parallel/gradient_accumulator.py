@@ -24,7 +24,6 @@ class GradientAccumulator:
         self.total = total
         self.on_arrival = on_arrival
         self._is_started = False  # whether `total` holds a gradient of this step
-        self._is_claimed = False  # whether a kernel has added this pass's gradient itself
 
     def start_step(self) -> None:
         self._is_started = False
@@ -34,31 +33,27 @@ class GradientAccumulator:
             self.total.zero_()
 
     def lend(self, parameter: Tensor) -> GradientSum | None:
-        """Let a layer add a gradient to the sum itself. It then gives autograd none."""
+        """Let a kernel add a gradient to the sum itself. It then gives autograd none."""
         if must_pass_through_autograd(parameter):
             return None
         gradient_sum = GradientSum(self.total, self._is_started)
         self._is_started = True
         return gradient_sum
 
-    def claim(self, parameter: Tensor) -> GradientSum | None:
-        """Do as `lend` does, for a kernel that gives autograd an empty tensor."""
-        gradient_sum = self.lend(parameter)
-        self._is_claimed = gradient_sum is not None
-        return gradient_sum
-
     def add(self, parameter: Tensor) -> None:
         """Take the gradient that autograd has just left on the parameter, if it has left one."""
         gradient = parameter.grad
-        if gradient is None or self._is_claimed:
-            self._is_claimed = False
-        elif self._is_started:
+        if gradient is not None:
+            self._add_whole(gradient)
+            parameter.grad = None
+        self.on_arrival()
+
+    def _add_whole(self, gradient: Tensor) -> None:
+        if self._is_started:
             self.total += gradient
         else:
             self.total.copy_(gradient)
             self._is_started = True
-        parameter.grad = None
-        self.on_arrival()
 
     def add_rows(self, rows: Tensor, gradients: Tensor) -> None:
         """Take the gradients of some rows of an embedding."""

@@ -247,5 +247,5 @@ class ShardedBuckets(Buckets):
             for index, shard in enumerate(bucket.shards):
                 if len(shard.holders) == 1:
                     place = gradient_fusion.place_of(bucket.view(bucket.weights, index))
-                    claims[place] = partial(bucket.claim, index)
+                    claims[place] = partial(bucket.lend, index)
         return claims

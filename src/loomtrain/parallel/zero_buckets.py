@@ -40,19 +40,12 @@ class Zero2Bucket(Bucket):
         self._row_gradients.append(_RowGradients(shard_index, rows, gradients))
 
     def lend(self, shard_index: int) -> GradientSum | None:
-        """Let a layer write a shard's gradient of this pass itself. It then gives autograd none."""
+        """Let a kernel add a shard's gradient of this pass itself. It then gives autograd none."""
         if must_pass_through_autograd(self.parameters[shard_index]):
             return None
         is_started = shard_index in self._lent
         self._lent.add(shard_index)
         return GradientSum(self.view(self._whole_gradient(), shard_index), is_started)
-
-    def claim(self, shard_index: int) -> GradientSum | None:
-        """Do as `lend` does, for a kernel that gives autograd an empty tensor."""
-        gradient_sum = self.lend(shard_index)
-        if gradient_sum is not None:
-            self._claimed.add(shard_index)
-        return gradient_sum
 
     @property
     def has_gradients(self) -> bool:
@@ -99,7 +92,7 @@ class Zero2Bucket(Bucket):
     def _write_gradient(self, shard_index: int, flat: Tensor) -> int:
         """Complete a shard's gradient in `flat`, and return its size, or 0 if it has none."""
         parameter = self.parameters[shard_index]
-        from_autograd = None if shard_index in self._claimed else parameter.grad
+        from_autograd = parameter.grad
         is_started = shard_index in self._lent
         if from_autograd is None:
             return parameter.numel() if is_started else 0
@@ -118,7 +111,6 @@ class Zero2Bucket(Bucket):
         self._row_gradients: list[_RowGradients] = []
         self._whole = None
         self._lent: set[int] = set()  # the shards whose part of `_whole` has been written
-        self._claimed: set[int] = set()  # those of them whose `grad` is an empty tensor
 
 
 class Zero3Bucket(Zero2Bucket):

@@ -5,7 +5,7 @@ import json
 import os
 import pickle
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import astuple
 from datetime import datetime
@@ -16,6 +16,10 @@ import torch
 from torch.distributed import _functional_collectives as functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+# Its compiled graphs may take their tensors in another order, so `compiled_passes` leaves them to
+# torch. Raise this once tests/unit/compilation passes on that release.
+_FIRST_UNKNOWN_TORCH = "2.15.0.dev0"
 
 if hasattr(functional, "all_gather_single_autograd"):  # torch 2.13 renamed both
     _all_gather = functional.all_gather_single_autograd
@@ -190,6 +194,10 @@ def configure_inductor() -> None:
     inductor.cpp_cache_precompile_headers = precompiles_headers
     # Each rank would start a pool of workers, at a few hundred MB each.
     inductor.compile_threads = 1
+    # A graph would check the layout of each tensor on every call. torch.compile or `Replays` has
+    # checked the inputs, and a gradient that was added to its sum is no tensor at all.
+    inductor.size_asserts = False
+    inductor.alignment_asserts = False
     # The probe starts an interpreter for each instruction set, to see that a library loads. Our
     # first graph shows that too.
     VecISA._probe_load = lambda *_: True
@@ -217,6 +225,66 @@ def _choose_no_kernel_by_length() -> None:
     CppKernel.need_use_acc_helper = sums_in_chunks
     if hasattr(inductor.triton, "mix_order_reduction"):  # a GPU's, in later versions of torch
         inductor.triton.mix_order_reduction = False
+
+
+class CompiledPasses(NamedTuple):
+    """The two graphs behind a compiled function. Each takes a list, and empties it."""
+
+    # From the function's arguments to its outputs, then saved tensors, then saved sizes.
+    forward: Callable[[list[Any]], Sequence[Any]]
+    # From the saved sizes, the saved tensors and the outputs' gradients to those of the arguments.
+    backward: Callable[[list[Any]], Sequence[torch.Tensor | None]]
+    outputs: int
+    saved_sizes: int
+
+
+def compiled_passes(
+    arguments: Sequence[Any], outputs: Sequence[torch.Tensor]
+) -> CompiledPasses | None:
+    """Return the graphs of the compiled call that has just made those outputs.
+
+    The result is None unless calling the graphs is all that torch's own wrappers do for them.
+    """
+    if torch.__version__ >= _FIRST_UNKNOWN_TORCH:
+        return None
+    node = outputs[0].grad_fn
+    if any(output.grad_fn is not node or not output.is_contiguous() for output in outputs):
+        return None
+    function = getattr(node, "_forward_cls", None)
+    if getattr(function, "compiled_bw", None) is None:
+        return None
+
+    assert function is not None
+    facts = function.metadata
+    takes_arguments_as_given = len(facts.input_info) == len(arguments)
+    returns_only_outputs = facts.num_forward == facts.num_outputs == len(outputs)
+    needs_wrappers = (
+        any(given.mutates_data or given.mutates_metadata for given in facts.input_info)
+        or facts.num_outputs_aliased > 0
+        or facts.num_graphsafe_rng_states > 0  # as with dropout in a recomputed part
+        or len(facts.tokens) + facts.num_backward_tokens > 0  # which order side effects
+        or getattr(facts, "num_opaque_objects_saved_for_bw", 0)
+        or function.maybe_subclass_metadata is not None
+    )
+    if needs_wrappers or not (takes_arguments_as_given and returns_only_outputs):
+        return None
+    return CompiledPasses(
+        function.compiled_fw, function.compiled_bw, len(outputs), function.num_symints_saved_for_bw
+    )
+
+
+def without_base(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a tensor with the same memory, which autograd does not take for a view."""
+    if tensor._is_view():
+        return torch.ops.aten._unsafe_view(tensor, tensor.shape)
+    return tensor
+
+
+def take_saved_tensors(ctx: Any) -> list[torch.Tensor]:
+    """Take what a forward pass has saved, so that the backward pass can free each after its use."""
+    saved = list(ctx.saved_tensors)
+    ctx.maybe_clear_saved_tensors()
+    return saved
 
 
 def inductor_then(instead: Callable[..., Any]) -> Callable[..., Any]:

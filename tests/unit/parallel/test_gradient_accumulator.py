@@ -1,8 +1,12 @@
 """The sum of one parameter's gradients. It starts here with the values of an earlier step."""
 
+from functools import partial
+
 import pytest
 import torch
 
+from loomtrain.kernels.gradient_fusion import offer_sums, place_of, withdraw_sums
+from loomtrain.kernels.matmul import gpu_linear
 from loomtrain.parallel.gradient_accumulator import GradientAccumulator
 
 
@@ -41,15 +45,26 @@ def test_the_gradients_of_single_rows_add_to_dense_ones(accumulator, parameter):
     assert sum_of(accumulator) == [1, 1, 8]
 
 
-def test_autograds_gradient_is_ignored_once_a_kernel_has_claimed_the_sum(accumulator, parameter):
-    claimed = accumulator.claim(parameter)
-    assert not claimed.is_started
-    claimed.tensor.fill_(5)
-    (parameter * torch.nan).sum().backward()
-    parameter.sum().backward()  # the next pass makes no claim
+def test_autograds_gradient_adds_to_one_that_a_kernel_has_written(accumulator, parameter):
+    lent = accumulator.lend(parameter)
+    assert not lent.is_started
+    lent.tensor.fill_(5)
+    parameter.sum().backward()
     assert sum_of(accumulator) == [6, 6, 6]
 
 
-def test_a_parameter_with_a_hook_cannot_be_claimed(accumulator, parameter):
+def test_a_gradient_that_a_kernel_adds_itself_is_announced_too(accumulator, parameter):
+    """Otherwise its bucket's reduction would not start until the backward pass is over."""
+    arrivals = []
+    accumulator.on_arrival = lambda: arrivals.append(accumulator.total.flatten().tolist())
+    offer_sums({place_of(parameter): partial(accumulator.lend, parameter)})
+    try:
+        gpu_linear(torch.tensor([[2.0], [5.0]], dtype=torch.bfloat16), parameter).sum().backward()
+    finally:
+        withdraw_sums()
+    assert arrivals == [[7, 7, 7]]
+
+
+def test_the_sum_of_a_parameter_with_a_hook_is_not_lent(accumulator, parameter):
     parameter.register_hook(lambda gradient: gradient)
-    assert accumulator.claim(parameter) is None
+    assert accumulator.lend(parameter) is None

@@ -1,0 +1,143 @@
+"""A compiled function's graphs, called without torch's wrappers. The oracle is eager torch."""
+
+import os
+import weakref
+
+import pytest
+import torch
+from helpers.processes import Process
+from torch.utils.checkpoint import checkpoint
+
+from loomtrain.compilation.direct import direct_form
+from loomtrain.utils import torch_private
+
+
+def gated(x, gate, up):
+    """Its graphs save a length, and several tensors of one shape, which could be mixed up."""
+    gates = (x @ gate).sigmoid()
+    ups = (x @ up).tanh()
+    return (gates * ups).view(-1, 2, 2), gates / len(x)
+
+
+def doubled_in_place(x, gate, up):
+    x.detach().mul_(2)
+    return (x @ gate @ up,)
+
+
+def with_a_view_of_an_input(x, gate, up):
+    return x @ gate @ up, x[1:]
+
+
+def with_a_result_that_has_no_gradient(x, gate, up):
+    return x @ gate, (x @ up).argmax(1)
+
+
+def transposed(x, gate, up):
+    return ((x @ gate @ up).exp().T,)
+
+
+def inputs_of(length):
+    generator = torch.Generator().manual_seed(length)
+    shapes = (length, 4), (4, 4), (4, 4)
+    return [torch.randn(shape, generator=generator, requires_grad=True) for shape in shapes]
+
+
+class Compiled:
+    """A function that is compiled for any length, and from then on called in its direct form."""
+
+    def __init__(self, function, backend="aot_eager"):
+        torch.compiler.reset()
+        torch_private.configure_inductor()
+        self._inputs = inputs_of(9)
+        torch_private.mark_length_dynamic(self._inputs[0], 8)
+
+        def watching(traced, example_inputs):
+            graph = torch._dynamo.lookup_backend(backend)(traced, example_inputs)
+            return lambda *arguments: self._watch(graph, arguments)
+
+        torch.compile(function, backend=watching, fullgraph=True, dynamic=False)(*self._inputs)
+
+    def _watch(self, graph, arguments):
+        outputs = graph(*arguments)
+        self._arguments = arguments
+        self._direct = direct_form(graph, arguments, outputs)
+        self.is_direct = self._direct is not graph
+        return outputs
+
+    def __call__(self, *inputs):
+        given = dict(zip(map(id, self._inputs), inputs, strict=True))
+        length = len(inputs[0])
+        return tuple(self._direct(*(given.get(id(old), length) for old in self._arguments)))
+
+
+def results_and_gradients(function, length):
+    inputs = inputs_of(length)
+    first, second = function(*inputs)
+    # Neither result's gradient is contiguous.
+    (first.sum() + (second.T * inputs[1][:, :1].detach()).square().sum()).backward()
+    return [first, second, *(tensor.grad for tensor in inputs)]
+
+
+def assert_like_eager(function):
+    for length in (4, 7):
+        expected = results_and_gradients(gated, length)
+        torch.testing.assert_close(results_and_gradients(function, length), expected)
+
+
+def check_inductors_graphs(cache_folder):
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache_folder
+    compiled = Compiled(gated, "inductor")
+    assert_like_eager(compiled)
+    return compiled.is_direct, torch_private.graph_counts()
+
+
+def test_results_and_gradients_are_those_of_eager_torch_whether_or_not_the_graphs_are_cached(
+    tmp_path,
+):
+    for compiled_and_cached in ((2, 0), (0, 2)):
+        result = Process(check_inductors_graphs, str(tmp_path)).wait()
+        assert result.value == (True, compiled_and_cached), result.output
+
+
+def test_a_direct_call_can_be_recomputed():
+    compiled = Compiled(gated)
+    assert compiled.is_direct
+    assert_like_eager(lambda *inputs: checkpoint(compiled, *inputs, use_reentrant=False))
+
+
+def test_a_result_that_is_not_used_adds_nothing_to_the_gradients():
+    gradients = []
+    for function in (Compiled(gated), gated):
+        inputs = inputs_of(5)
+        first, _ = function(*inputs)
+        gradients.append(torch.autograd.grad(first.sum(), inputs))
+    torch.testing.assert_close(*gradients)
+
+
+def test_what_the_forward_pass_saves_is_freed_even_without_a_backward_pass():
+    x, gate, up = inputs_of(5)
+    activations = 2 * x
+    saved = weakref.ref(activations.untyped_storage())
+    results = Compiled(gated)(activations, gate, up)
+    del activations
+    assert saved() is not None
+    del results
+    assert saved() is None
+
+
+@pytest.mark.parametrize(
+    "function",
+    [doubled_in_place, with_a_view_of_an_input, with_a_result_that_has_no_gradient, transposed],
+)
+def test_a_function_that_needs_torchs_wrappers_keeps_them(function):
+    assert not Compiled(function).is_direct
+
+
+def test_a_function_without_gradients_is_called_as_it_is():
+    with torch.no_grad():
+        assert not Compiled(gated).is_direct
+
+
+def test_the_graphs_of_a_torch_that_was_not_tested_are_left_to_torch(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.15.0+cu132"))
+    assert not Compiled(gated).is_direct
