@@ -7,6 +7,7 @@ import torch
 from helpers.gpu_training import BF16, UNCLIPPED, assert_same, train, train_on_gpus
 from helpers.layouts import layout
 from helpers.one_device import run_of
+from helpers.operator_layouts import agreement_with_fakes
 from helpers.oracle import assert_rounding
 from helpers.simulated import ON_GPU, command_on_gpus, on_gpus
 from simulated_gpu.lone_rank import lone_rank
@@ -171,6 +172,16 @@ def kernels_of_a_step(words):
     with bytes_moved() as moved:
         take_step(run, 1)
     return list(moved)
+
+
+def agreement_on_a_gpu(words):
+    return agreement_with_fakes(run_of(*words, ON_GPU))
+
+
+def test_the_results_of_grouped_products_lie_as_their_fakes_say(zoo):
+    agrees = on_gpus(1, agreement_on_a_gpu, (zoo.config(EXPERTS), BF16))
+    assert agrees.keys() >= {"grouped_product", "grouped_weight_gradient"}
+    assert all(agrees.values()), agrees
 
 
 @pytest.mark.slow

@@ -2,6 +2,8 @@
 
 The wrappers serve graphs that change their inputs, return views of them, or take subclasses of
 Tensor. A block's graphs do none of that, and would spend a fifth of the host's time in them.
+
+A backward graph may overwrite what was saved for it. So it runs once, even under `retain_graph`.
 """
 
 from collections.abc import Callable, Sequence
@@ -28,19 +30,28 @@ def direct_form(
 
 
 class _Graphs(torch.autograd.Function):
+    boxed_grads_call = True  # `backward` gets the gradients in a list, which it may empty
+
     @staticmethod
     def forward(ctx: Any, passes: CompiledPasses, *arguments: Any) -> tuple[Tensor, ...]:
         results = passes.forward(list(arguments))
-        first_size = len(results) - passes.saved_sizes
+        first_size = len(results) - passes.size_count
+        # A saved view of an output would keep both alive for good.
+        tensors = torch_private.without_bases(results[:first_size])
         ctx.passes = passes
-        ctx.save_for_backward(*results[passes.outputs : first_size])
+        ctx.save_for_backward(*tensors[passes.output_count :])
         ctx.sizes = results[first_size:]
-        # Autograd would forbid changing a view in place, though nothing else shares its memory.
-        return tuple([torch_private.without_base(output) for output in results[: passes.outputs]])
+        return tuple(tensors[: passes.output_count])
 
     @staticmethod
-    def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        # No local names a saved tensor, so each is freed as soon as the graph has used it.
+    def backward(ctx: Any, d_outputs: list[Tensor]) -> tuple[Tensor | None, ...]:
+        passes = ctx.passes
+        if passes is None:
+            raise RuntimeError("A compiled block's backward pass can run only once.")
+        ctx.passes = None
+
+        # Only this list refers to the tensors, so the graph frees each after its last use.
         arguments = [*ctx.sizes, *torch_private.take_saved_tensors(ctx)]
         arguments += [d_output.contiguous() for d_output in d_outputs]
-        return None, *ctx.passes.backward(arguments)
+        d_outputs.clear()
+        return None, *passes.backward(arguments)

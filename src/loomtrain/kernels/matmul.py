@@ -53,12 +53,6 @@ def torch_weight_gradient(d_out: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     return d_out.T @ x
 
 
-def own_weight_gradient(d_out: Tensor, x: Tensor, weight: Tensor) -> Tensor | None:
-    """Return the weight's gradient, or None if it went into the step's sum."""
-    # Transposed outside the operator, which costs a compiled graph less of the host's time.
-    return _weight_gradient_operator(d_out.T, x, weight)
-
-
 def own_mm(left: Tensor, right: Tensor, out: Tensor, add: bool = False) -> Tensor:
     """Do as `torch_mm` does, with the faster of the two kernels."""
     _mm_operator(left, right, out, add)
@@ -197,18 +191,21 @@ def _empty_result(x: Tensor, weight: Tensor) -> Tensor:
     return x.new_empty(x.shape[0], weight.shape[0])
 
 
-def _weight_gradient(left: Tensor, right: Tensor, weight: Tensor) -> Tensor | None:
+def _weight_gradient(d_out: Tensor, x: Tensor, weight: Tensor) -> Tensor | None:
+    """Return the weight's gradient, or None if it went into the step's sum."""
+    # Were `d_out` transposed in the graph, Inductor would write it to memory both ways round.
+    left = d_out.T
     claimed = claim_sum(weight)
     if claimed is None:
-        gradient = _empty_gradient(left, right, weight)
-        _faster_mm(left, right, gradient, add=False)
+        gradient = _empty_gradient(d_out, x, weight)
+        _faster_mm(left, x, gradient, add=False)
         return gradient
     gradient_sum, is_started = claimed
-    _faster_mm(left, right, gradient_sum, add=is_started)
+    _faster_mm(left, x, gradient_sum, add=is_started)
     return None
 
 
-def _empty_gradient(left: Tensor, right: Tensor, weight: Tensor) -> Tensor:
+def _empty_gradient(d_out: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     return weight.new_empty(weight.shape)
 
 
@@ -252,11 +249,11 @@ def _apply_gpu_linear(x: Tensor, weight: Tensor) -> Tensor:
 
 _mm_operator = operator("mm", _faster_mm, fake=_no_result, mutates=["out"])
 _product_operator = operator("product", _times_transposed, fake=_empty_result)
-_weight_gradient_operator = operator(
+own_weight_gradient = operator(
     "weight_gradient",
     _weight_gradient,
     fake=_empty_gradient,
-    schema="(Tensor left, Tensor right, Tensor weight) -> Tensor?",
+    schema="(Tensor d_out, Tensor x, Tensor weight) -> Tensor?",
 )
 _linear_operator = differentiable("linear", _apply_linear)
 _gpu_linear_operator = differentiable("gpu_linear", _apply_gpu_linear)

@@ -18,8 +18,10 @@ def operator(
 ) -> Callable[..., Any]:
     """Register a function as an operator that has no gradient.
 
-    `fake` returns empty results of the right shapes. `mutates` names the arguments that change.
-    A function that may return None needs a `schema`, which torch cannot infer.
+    `fake` returns empty results with the shapes and strides of the real ones, which a compiled
+    graph takes on trust. `mutates` names the arguments that change.
+
+    A function that may return None needs a `schema` in place of `mutates`: torch cannot infer it.
     """
     schema = schema or torch.library.infer_schema(function, mutates_args=mutates)
     registered = _register(name, schema, function, "CompositeExplicitAutograd")

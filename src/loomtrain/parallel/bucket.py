@@ -166,13 +166,11 @@ class Bucket:
         Where the optimizer has already taken the squared norm `of_master`, that saves a pass over
         memory, unless other ranks hold the same `master`.
         """
+        if not self.is_first_replica:
+            return self.master.new_zeros((), dtype=torch.float32)
         if of_master is None or self.span != self.partition:
-            return self.row_norms(self.master).square().sum() * self._weight_in_norms
-        return torch.tensor(of_master * self._weight_in_norms)
-
-    @property
-    def _weight_in_norms(self) -> int:
-        return 1 if self.is_first_replica else 0
+            return self.row_norms(self.master).square().sum()
+        return torch.tensor(of_master)
 
     # Saving and loading. A device that compiles every operation would make a graph for each
     # slice, so there a tensor crosses to or from the host whole.

@@ -17,8 +17,9 @@ from torch.distributed import _functional_collectives as functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-# Its compiled graphs may take their tensors in another order, so `compiled_passes` leaves them to
-# torch. Raise this once tests/unit/compilation passes on that release.
+# The releases whose compiled graphs `compiled_passes` knows how to call. Another may order their
+# arguments differently. Admit a new one once tests/unit/compilation passes on it.
+_FIRST_KNOWN_TORCH = "2.13"
 _FIRST_UNKNOWN_TORCH = "2.15.0.dev0"
 
 if hasattr(functional, "all_gather_single_autograd"):  # torch 2.13 renamed both
@@ -42,7 +43,8 @@ def cpu_computes_bf16() -> bool:
 
 
 def grouped_mm(a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-    return torch._grouped_mm(a, b, offs=ends)  # public since torch 2.10
+    product = torch._grouped_mm(a, b, offs=ends)  # public since torch 2.10
+    return product.contiguous()  # as our graphs assume; torch may pad the rows
 
 
 def varlen_flash_attention(
@@ -194,8 +196,9 @@ def configure_inductor() -> None:
     inductor.cpp_cache_precompile_headers = precompiles_headers
     # Each rank would start a pool of workers, at a few hundred MB each.
     inductor.compile_threads = 1
-    # A graph would check the layout of each tensor on every call. torch.compile or `Replays` has
-    # checked the inputs, and a gradient that was added to its sum is no tensor at all.
+    # On every call a graph would check the layout of its inputs and of operators' results, and
+    # refuse the None of a gradient that went into its sum. torch.compile or `Replays` checks the
+    # inputs. Only tests check that our operators' results lie as their `fake` says.
     inductor.size_asserts = False
     inductor.alignment_asserts = False
     # The probe starts an interpreter for each instruction set, to see that a library loads. Our
@@ -234,8 +237,8 @@ class CompiledPasses(NamedTuple):
     forward: Callable[[list[Any]], Sequence[Any]]
     # From the saved sizes, the saved tensors and the outputs' gradients to those of the arguments.
     backward: Callable[[list[Any]], Sequence[torch.Tensor | None]]
-    outputs: int
-    saved_sizes: int
+    output_count: int
+    size_count: int
 
 
 def compiled_passes(
@@ -245,39 +248,42 @@ def compiled_passes(
 
     The result is None unless calling the graphs is all that torch's own wrappers do for them.
     """
-    if torch.__version__ >= _FIRST_UNKNOWN_TORCH:
+    if not _FIRST_KNOWN_TORCH <= torch.__version__ < _FIRST_UNKNOWN_TORCH:
         return None
     node = outputs[0].grad_fn
-    if any(output.grad_fn is not node or not output.is_contiguous() for output in outputs):
+    if any(output.grad_fn is not node for output in outputs):
         return None
     function = getattr(node, "_forward_cls", None)
-    if getattr(function, "compiled_bw", None) is None:
+    if function is None or getattr(function, "compiled_bw", None) is None:
         return None
 
-    assert function is not None
     facts = function.metadata
     takes_arguments_as_given = len(facts.input_info) == len(arguments)
     returns_only_outputs = facts.num_forward == facts.num_outputs == len(outputs)
+    # A backward graph expects each gradient to be laid out as its output is.
+    takes_contiguous_gradients = all(output.is_contiguous() for output in outputs)
+    if not (takes_arguments_as_given and returns_only_outputs and takes_contiguous_gradients):
+        return None
+
     needs_wrappers = (
         any(given.mutates_data or given.mutates_metadata for given in facts.input_info)
         or facts.num_outputs_aliased > 0
-        or facts.num_graphsafe_rng_states > 0  # as with dropout in a recomputed part
+        or facts.num_graphsafe_rng_states > 0  # as with dropout in a recomputed part, on a GPU
         or len(facts.tokens) + facts.num_backward_tokens > 0  # which order side effects
-        or getattr(facts, "num_opaque_objects_saved_for_bw", 0)
+        or facts.num_tensors_saved_with_no_vc_check > 0  # as attributes of `ctx`
+        or facts.num_opaque_objects_saved_for_bw > 0
         or function.maybe_subclass_metadata is not None
     )
-    if needs_wrappers or not (takes_arguments_as_given and returns_only_outputs):
+    if needs_wrappers:
         return None
     return CompiledPasses(
         function.compiled_fw, function.compiled_bw, len(outputs), function.num_symints_saved_for_bw
     )
 
 
-def without_base(tensor: torch.Tensor) -> torch.Tensor:
-    """Return a tensor with the same memory, which autograd does not take for a view."""
-    if tensor._is_view():
-        return torch.ops.aten._unsafe_view(tensor, tensor.shape)
-    return tensor
+def without_bases(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Return the tensors, with each view detached from its base."""
+    return [tensor.detach() if tensor._is_view() else tensor for tensor in tensors]
 
 
 def take_saved_tensors(ctx: Any) -> list[torch.Tensor]:

@@ -2,6 +2,7 @@
 
 import os
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +10,12 @@ from helpers.processes import Process
 from torch.utils.checkpoint import checkpoint
 
 from loomtrain.compilation.direct import direct_form
+from loomtrain.kernels.gradient_fusion import GradientSum, offer_sums, place_of
+from loomtrain.kernels.matmul import gpu_linear
 from loomtrain.utils import torch_private
+from loomtrain.utils.torch_private import CompiledPasses
+
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="needs torch 2.13")
 
 
 def gated(x, gate, up):
@@ -30,6 +36,11 @@ def with_a_view_of_an_input(x, gate, up):
 
 def with_a_result_that_has_no_gradient(x, gate, up):
     return x @ gate, (x @ up).argmax(1)
+
+
+def with_a_saved_view_of_a_result(x, gate, up):
+    first = x @ gate
+    return first, first @ up
 
 
 def transposed(x, gate, up):
@@ -84,6 +95,18 @@ def assert_like_eager(function):
         torch.testing.assert_close(results_and_gradients(function, length), expected)
 
 
+def check_a_gradient_that_goes_into_its_sum():
+    """Inductor's code must pass on the None that the operator gives in place of a tensor."""
+    x, gate, up = inputs_of(5)
+    [expected] = torch.autograd.grad((x @ gate.T).tanh().sum(), gate)
+    total = torch.zeros(4, 4)
+    compiled = Compiled(lambda x, gate, up: (gpu_linear(x, gate).tanh(),), "inductor")
+    offer_sums({place_of(gate): lambda: GradientSum(total, is_started=True)})
+    compiled(x, gate, up)[0].sum().backward()
+    torch.testing.assert_close(total, expected)
+    assert gate.grad is None
+
+
 def check_inductors_graphs(cache_folder):
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache_folder
     compiled = Compiled(gated, "inductor")
@@ -97,6 +120,11 @@ def test_results_and_gradients_are_those_of_eager_torch_whether_or_not_the_graph
     for compiled_and_cached in ((2, 0), (0, 2)):
         result = Process(check_inductors_graphs, str(tmp_path)).wait()
         assert result.value == (True, compiled_and_cached), result.output
+
+
+def test_a_gradient_that_went_into_its_sum_reaches_no_parameter():
+    result = Process(check_a_gradient_that_goes_into_its_sum).wait()
+    assert result.status == 0, result.output
 
 
 def test_a_direct_call_can_be_recomputed():
@@ -123,6 +151,38 @@ def test_what_the_forward_pass_saves_is_freed_even_without_a_backward_pass():
     assert saved() is not None
     del results
     assert saved() is None
+
+
+def test_a_result_whose_view_is_saved_is_freed_without_a_backward_pass():
+    results = Compiled(with_a_saved_view_of_a_result)(*inputs_of(5))
+    result = weakref.ref(results[0].untyped_storage())
+    del results
+    assert result() is None
+
+
+def test_the_backward_graph_holds_the_only_references_to_its_tensors():
+    """So it can free each as it goes."""
+    left_alive = []
+
+    def backward_graph(arguments):
+        tensors = [weakref.ref(tensor.untyped_storage()) for tensor in arguments]
+        arguments.clear()
+        left_alive.extend(tensor() is not None for tensor in tensors)
+        return [None]
+
+    passes = CompiledPasses(lambda given: [2 * given[0], 3 * given[0]], backward_graph, 1, 0)
+    with mock.patch.object(torch_private, "compiled_passes", return_value=passes):
+        function = direct_form(None, (), ())
+    [result] = function(torch.ones(3, requires_grad=True))
+    result.sin().sum().backward()
+    assert left_alive == [False, False]
+
+
+def test_a_second_backward_pass_is_refused():
+    first, _ = Compiled(gated)(*inputs_of(5))
+    first.sum().backward(retain_graph=True)
+    with pytest.raises(RuntimeError, match="only once"):
+        first.sum().backward()
 
 
 @pytest.mark.parametrize(

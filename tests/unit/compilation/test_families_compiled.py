@@ -40,7 +40,9 @@ def test_a_compiled_family_has_the_gradients_of_the_uncompiled_one(zoo, name):
     assert_rounding(gradients, expected)
 
     # Now that torch.compile has seen every block, their graphs are called directly.
-    with mock.patch.object(direct._Graphs, "backward", wraps=direct._Graphs.backward) as backward:
+    with mock.patch.object(direct._Graphs, "forward", wraps=direct._Graphs.forward) as forward:
         _, gradients = gradients_of(run)
-    assert backward.called
+    outputs_of_direct_graphs = {call.args[1].output_count for call in forward.call_args_list}
+    assert 3 in outputs_of_direct_graphs  # the query, the key and the value
+    assert len(outputs_of_direct_graphs) > 1  # the second half
     assert_rounding(gradients, expected)
