@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from loomtrain.run.section import Section, Table
 from loomtrain.utils import console
 
@@ -44,14 +42,17 @@ def score_tables(
     by_class = _by_class(class_scores or {})
     if not confusion:
         return ScoreTables(by_class)
-    counts = np.array([list(predicted.values()) for predicted in confusion.values()])
+    counts = [list(predicted.values()) for predicted in confusion.values()]
     return ScoreTables(by_class, _confusion(counts, list(confusion)), shares_by_row(counts))
 
 
-def shares_by_row(counts: np.ndarray) -> list[list[float]]:
+def shares_by_row(counts: list[list[float]]) -> list[list[float]]:
     """Divide each row by its sum, so that a rare class's mistakes show beside a common one's."""
-    totals = counts.sum(axis=1, keepdims=True)
-    return (counts / np.maximum(totals, 1)).tolist()
+    shares = []
+    for row in counts:
+        total = max(sum(row), 1)
+        shares.append([count / total for count in row])
+    return shares
 
 
 def _by_class(scores_by_class: dict[str, dict[str, float]]) -> Table:
@@ -64,7 +65,7 @@ def _by_class(scores_by_class: dict[str, dict[str, float]]) -> Table:
     return rows
 
 
-def _confusion(counts: np.ndarray, class_names: list[str]) -> Table:
+def _confusion(counts: list[list[float]], class_names: list[str]) -> Table:
     """Tabulate counts of the shape (true class, predicted class)."""
     rows = [["true \\ predicted", *class_names]]
     for name, predicted in zip(class_names, counts, strict=True):

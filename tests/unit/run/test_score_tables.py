@@ -1,5 +1,3 @@
-import numpy as np
-
 from loomtrain.run.score_tables import ScoreTables, shares_by_row
 from loomtrain.run.section import Section
 
@@ -30,7 +28,7 @@ def test_the_report_gets_the_same_tables_whole():
 
 
 def test_a_confusion_matrix_is_shaded_by_the_shares_of_each_true_class():
-    counts = np.array([[90, 10, 0], [3, 1, 0], [0, 0, 0]])
+    counts = [[90, 10, 0], [3, 1, 0], [0, 0, 0]]
     assert shares_by_row(counts) == [[0.9, 0.1, 0], [0.75, 0.25, 0], [0, 0, 0]]
 
 
