@@ -36,12 +36,11 @@ class _Graphs(torch.autograd.Function):
     def forward(ctx: Any, passes: CompiledPasses, *arguments: Any) -> tuple[Tensor, ...]:
         results = passes.forward(list(arguments))
         first_size = len(results) - passes.size_count
-        # A saved view of an output would keep both alive for good.
-        tensors = torch_private.without_bases(results[:first_size])
         ctx.passes = passes
-        ctx.save_for_backward(*tensors[passes.output_count :])
+        # Inductor's results are no views to autograd, so none can hold an output alive in a cycle.
+        ctx.save_for_backward(*results[passes.output_count : first_size])
         ctx.sizes = results[first_size:]
-        return tuple(tensors[: passes.output_count])
+        return tuple(results[: passes.output_count])
 
     @staticmethod
     def backward(ctx: Any, d_outputs: list[Tensor]) -> tuple[Tensor | None, ...]:

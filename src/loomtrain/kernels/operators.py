@@ -8,6 +8,9 @@ from typing import Any
 
 import torch
 
+# What each operator without a gradient calls.
+FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+
 
 def operator(
     name: str,
@@ -26,6 +29,7 @@ def operator(
     schema = schema or torch.library.infer_schema(function, mutates_args=mutates)
     registered = _register(name, schema, function, "CompositeExplicitAutograd")
     torch.library.register_fake(registered, fake)
+    FUNCTIONS[registered] = function
     return registered
 
 

@@ -16,6 +16,7 @@ from loomtrain.parallel.mesh import Mesh
 from loomtrain.parallel.sharding import ReadChunk, Shard
 
 _BUCKET_SIZE = 1 << 24  # in elements; a larger shard gets a bucket to itself
+_LARGE_BUCKET_FACTOR = 4  # for a device that wants few and large collectives
 
 
 class Buckets:
@@ -118,6 +119,8 @@ class Buckets:
 
     def _capacity(self) -> float:
         """Return how many elements fill a bucket."""
+        if self.mesh.device.capabilities.few_large_collectives:
+            return _LARGE_BUCKET_FACTOR * _BUCKET_SIZE
         return _BUCKET_SIZE
 
     def _kind(self, shard: Shard) -> Hashable:

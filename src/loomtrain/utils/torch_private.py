@@ -5,11 +5,11 @@ import json
 import os
 import pickle
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import astuple
 from datetime import datetime
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,8 +17,8 @@ from torch.distributed import _functional_collectives as functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-# The releases whose compiled graphs `compiled_passes` knows how to call. Another may order their
-# arguments differently. Admit a new one once tests/unit/compilation passes on it.
+# The releases in whose compiler we take short cuts. Another may order a graph's arguments
+# differently. Admit a new one once tests/unit/compilation passes on it.
 _FIRST_KNOWN_TORCH = "2.13"
 _FIRST_UNKNOWN_TORCH = "2.15.0.dev0"
 
@@ -230,6 +230,33 @@ def _choose_no_kernel_by_length() -> None:
         inductor.triton.mix_order_reduction = False
 
 
+def _compiler_is_known() -> bool:
+    return _FIRST_KNOWN_TORCH <= torch.__version__ < _FIRST_UNKNOWN_TORCH
+
+
+def call_without_dispatcher(functions: Mapping[Any, Callable[..., Any]]) -> None:
+    """Have Inductor's code call the Python function of each of those operators itself.
+
+    The way through torch's dispatcher, to C++ and back, costs as much as launching a product.
+    """
+    if not _compiler_is_known():
+        return
+    from torch._inductor.codegen import custom_extern_kernel_codegen as registry
+    from torch._inductor.select_algorithm import extern_kernels
+
+    for operator, function in functions.items():
+        name = operator.name().replace("::", "_")
+        setattr(extern_kernels, name, function)  # all generated code imports this namespace
+        write_call = partial(_write_call, f"extern_kernels.{name}")
+        codegen = registry.CustomCodegen(python=write_call)
+        registry.CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{operator}"] = codegen
+
+
+def _write_call(function_name: str, node: Any, write_line: Callable[[str], None]) -> None:
+    arguments = ", ".join([*node.codegen_args(), *node.codegen_kwargs()])
+    write_line(f"{node.get_name()} = {function_name}({arguments})")
+
+
 class CompiledPasses(NamedTuple):
     """The two graphs behind a compiled function. Each takes a list, and empties it."""
 
@@ -248,7 +275,7 @@ def compiled_passes(
 
     The result is None unless calling the graphs is all that torch's own wrappers do for them.
     """
-    if not _FIRST_KNOWN_TORCH <= torch.__version__ < _FIRST_UNKNOWN_TORCH:
+    if not _compiler_is_known():
         return None
     node = outputs[0].grad_fn
     if any(output.grad_fn is not node for output in outputs):
@@ -279,11 +306,6 @@ def compiled_passes(
     return CompiledPasses(
         function.compiled_fw, function.compiled_bw, len(outputs), function.num_symints_saved_for_bw
     )
-
-
-def without_bases(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Return the tensors, with each view detached from its base."""
-    return [tensor.detach() if tensor._is_view() else tensor for tensor in tensors]
 
 
 def take_saved_tensors(ctx: Any) -> list[torch.Tensor]:

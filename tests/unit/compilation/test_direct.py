@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from loomtrain.compilation.direct import direct_form
 from loomtrain.kernels.gradient_fusion import GradientSum, offer_sums, place_of
 from loomtrain.kernels.matmul import gpu_linear
+from loomtrain.kernels.operators import FUNCTIONS
 from loomtrain.utils import torch_private
 from loomtrain.utils.torch_private import CompiledPasses
 
@@ -97,12 +98,17 @@ def assert_like_eager(function):
 
 def check_a_gradient_that_goes_into_its_sum():
     """Inductor's code must pass on the None that the operator gives in place of a tensor."""
+    torch_private.call_without_dispatcher(FUNCTIONS)
     x, gate, up = inputs_of(5)
     [expected] = torch.autograd.grad((x @ gate.T).tanh().sum(), gate)
     total = torch.zeros(4, 4)
     compiled = Compiled(lambda x, gate, up: (gpu_linear(x, gate).tanh(),), "inductor")
     offer_sums({place_of(gate): lambda: GradientSum(total, is_started=True)})
-    compiled(x, gate, up)[0].sum().backward()
+    with torch.profiler.profile() as profile:
+        compiled(x, gate, up)[0].sum().backward()
+    dispatched = {event.name for event in profile.events()}
+    assert "aten::addmm_" in dispatched
+    assert "loomtrain::weight_gradient" not in dispatched
     torch.testing.assert_close(total, expected)
     assert gate.grad is None
 
@@ -153,11 +159,16 @@ def test_what_the_forward_pass_saves_is_freed_even_without_a_backward_pass():
     assert saved() is None
 
 
-def test_a_result_whose_view_is_saved_is_freed_without_a_backward_pass():
-    results = Compiled(with_a_saved_view_of_a_result)(*inputs_of(5))
+def check_that_a_result_is_freed():
+    results = Compiled(with_a_saved_view_of_a_result, "inductor")(*inputs_of(5))
     result = weakref.ref(results[0].untyped_storage())
     del results
     assert result() is None
+
+
+def test_a_result_whose_view_is_saved_is_freed_without_a_backward_pass():
+    result = Process(check_that_a_result_is_freed).wait()
+    assert result.status == 0, result.output
 
 
 def test_the_backward_graph_holds_the_only_references_to_its_tensors():
