@@ -1,6 +1,5 @@
 """A compiled function's graphs, called without torch's wrappers. The oracle is eager torch."""
 
-import os
 import weakref
 from unittest import mock
 
@@ -113,8 +112,11 @@ def check_a_gradient_that_goes_into_its_sum():
     assert gate.grad is None
 
 
-def check_inductors_graphs(cache_folder):
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache_folder
+def in_a_new_process(check, cache_folder):
+    return Process(check, env={"TORCHINDUCTOR_CACHE_DIR": str(cache_folder)}).wait()
+
+
+def check_inductors_graphs():
     compiled = Compiled(gated, "inductor")
     assert_like_eager(compiled)
     return compiled.is_direct, torch_private.graph_counts()
@@ -124,12 +126,12 @@ def test_results_and_gradients_are_those_of_eager_torch_whether_or_not_the_graph
     tmp_path,
 ):
     for compiled_and_cached in ((2, 0), (0, 2)):
-        result = Process(check_inductors_graphs, str(tmp_path)).wait()
+        result = in_a_new_process(check_inductors_graphs, tmp_path)
         assert result.value == (True, compiled_and_cached), result.output
 
 
-def test_a_gradient_that_went_into_its_sum_reaches_no_parameter():
-    result = Process(check_a_gradient_that_goes_into_its_sum).wait()
+def test_a_gradient_that_went_into_its_sum_reaches_no_parameter(tmp_path):
+    result = in_a_new_process(check_a_gradient_that_goes_into_its_sum, tmp_path)
     assert result.status == 0, result.output
 
 
@@ -166,8 +168,8 @@ def check_that_a_result_is_freed():
     assert result() is None
 
 
-def test_a_result_whose_view_is_saved_is_freed_without_a_backward_pass():
-    result = Process(check_that_a_result_is_freed).wait()
+def test_a_result_whose_view_is_saved_is_freed_without_a_backward_pass(tmp_path):
+    result = in_a_new_process(check_that_a_result_is_freed, tmp_path)
     assert result.status == 0, result.output
 
 

@@ -206,13 +206,17 @@ def trained_sequence(run, number):
 
 def assert_labels_alike(run, model, tokenizer, texts):
     scale = run.spec.data.choices.target_scale
+    found = []
+    expected = []
     for number, tokens, logits in alone_and_in_a_batch(model, tokenizer, texts):
         sequence = trained_sequence(run, number)
         assert tokens == sequence.tokens.tolist()
-        expected = in_users_units(BIAS, logits_at_labels(run, sequence), scale)
+        expected.append(in_users_units(BIAS, logits_at_labels(run, sequence), scale))
         if run.spec.head is Head.TOKEN_CLASSIFICATION:
             logits = logits[sequence.labels != -100]
-        assert_rounding(logits, expected, texts[number])
+        found.append(logits)
+    # All texts together, since a regression's one number for a text may happen to lie near zero.
+    assert_rounding(torch.cat(found), torch.cat(expected))
 
     assert tuple(model.config.id2label.values()) == run.spec.architecture.labels
     if run.spec.task.name in PROBLEM_TYPES:  # a pipeline goes by it
