@@ -29,7 +29,7 @@ class _Comparing(TorchDispatchMode):
         fakes = tree_leaves(operator(*fake_args, **fake_kwargs))
         name = operator.name().removeprefix("loomtrain::")
         for real, fake in zip(tree_leaves(result), fakes, strict=True):
-            is_alike = real is None or _layout(real) == _layout(fake)
+            is_alike = real is None or (_layout(real) == _layout(fake) and not real._is_view())
             self.agrees[name] = self.agrees.get(name, True) and is_alike
         return result
 

@@ -15,7 +15,6 @@ from loomtrain.compilation.regions import Region, RegionFunction, compile_region
 from loomtrain.compilation.replay import Replays
 from loomtrain.config import Config
 from loomtrain.data.batch import BatchShape
-from loomtrain.kernels import operators
 from loomtrain.models import Model
 from loomtrain.parallel.mesh import Mesh
 from loomtrain.utils import torch_private
@@ -41,7 +40,6 @@ def use_cache(cache: GraphCache) -> None:
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
     os.environ["TRITON_CACHE_DIR"] = str(folder / "triton")
     torch_private.configure_inductor()
-    torch_private.call_without_dispatcher(operators.FUNCTIONS)
 
 
 class Compiler:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from loomtrain.data.batch import BatchShape
 from loomtrain.devices.ranks.base import RankDevice
+from loomtrain.kernels import operators
 from loomtrain.models import Model
 from loomtrain.models.experts import Experts
 from loomtrain.models.lm_head import VocabParallelLinear
@@ -95,6 +96,9 @@ def compile_region(
 ) -> RegionFunction:
     """Return the function as compiled by `backend`, or else by the device's own compiler."""
     torch_private.allow_many_graphs()
+    if device.kernels.bypasses_dispatcher:
+        # By now the model is built, so every operator that a cached graph may name is registered.
+        torch_private.call_without_dispatcher(operators.FUNCTIONS)
     chosen = backend or device.compile_backend
     assert chosen is not None
     return torch.compile(function, backend=chosen, fullgraph=device.fullgraph, dynamic=False)

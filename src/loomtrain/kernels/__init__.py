@@ -61,6 +61,9 @@ class Kernels:
     fuses_all_gradients: bool = False
     # Whether the experts are a compiled region.
     compiles_experts: bool = False
+    # Whether compiled graphs call our operators' functions directly. A profile then shows only the
+    # kernels that those launch, which on a CPU would be none.
+    bypasses_dispatcher: bool = False
     # Whether AdamW runs on native/adamw.cpp.
     own_adamw: bool = False
     # Whether compiled blocks recompute element-wise results. They then keep a quarter less.

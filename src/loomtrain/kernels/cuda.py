@@ -32,6 +32,7 @@ def cuda_kernels(varlen: bool, grouped: bool = False) -> Kernels:
         sparse_embedding_grad=True,
         fuses_all_gradients=True,
         compiles_experts=True,
+        bypasses_dispatcher=True,
     )
     if not varlen:
         return kernels

@@ -1,7 +1,7 @@
 """Gradient accumulation fusion: a kernel adds a weight's gradient straight to the step's fp32 sum.
 
-The kernel then gives autograd no gradient. A graph could not add that to another, so the sum of a
-weight that several layers hold is not offered.
+The kernel then gives autograd no gradient. A graph could not add that to another, so a compiled
+region may use such a weight only once, and the sum of one that several layers hold is not offered.
 
 All blocks share their compiled graphs, so a graph cannot name the sum that it is to add to. The
 kernel finds the sum by the memory of the weight instead, among those that the buckets offer.

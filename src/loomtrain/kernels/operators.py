@@ -21,10 +21,11 @@ def operator(
 ) -> Callable[..., Any]:
     """Register a function as an operator that has no gradient.
 
-    `fake` returns empty results with the shapes and strides of the real ones, which a compiled
-    graph takes on trust. `mutates` names the arguments that change.
+    A compiled graph takes on trust that the results are no views, and that they have the shapes and
+    strides of the empty ones that `fake` returns.
 
-    A function that may return None needs a `schema` in place of `mutates`: torch cannot infer it.
+    `mutates` names the arguments that change. Where a result is an optional tensor, torch cannot
+    infer the `schema`, so give the whole of it instead.
     """
     schema = schema or torch.library.infer_schema(function, mutates_args=mutates)
     registered = _register(name, schema, function, "CompositeExplicitAutograd")

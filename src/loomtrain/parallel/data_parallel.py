@@ -16,7 +16,7 @@ from loomtrain.parallel.mesh import Mesh
 from loomtrain.parallel.sharding import ReadChunk, Shard
 
 _BUCKET_SIZE = 1 << 24  # in elements; a larger shard gets a bucket to itself
-_LARGE_BUCKET_FACTOR = 4  # for a device that wants few and large collectives
+_LONE_BUCKET_FACTOR = 4  # how much larger a GPU's buckets are if no other rank shares them
 
 
 class Buckets:
@@ -105,7 +105,7 @@ class Buckets:
         filled_size: Counter[Hashable] = Counter()
         for shard in reversed(shards):
             kind = self._kind(shard)
-            if kind not in filling or filled_size[kind] + shard.size > self._capacity():
+            if kind not in filling or filled_size[kind] + shard.size > self._capacity(shard):
                 filling[kind] = []
                 filled_size[kind] = 0
                 all_contents.append(filling[kind])
@@ -117,10 +117,11 @@ class Buckets:
         all_contents.sort(key=lambda contents: place_in_model[contents[-1].name], reverse=True)
         return all_contents
 
-    def _capacity(self) -> float:
-        """Return how many elements fill a bucket."""
-        if self.mesh.device.capabilities.few_large_collectives:
-            return _LARGE_BUCKET_FACTOR * _BUCKET_SIZE
+    def _capacity(self, shard: Shard) -> float:
+        """Return how many elements fill a bucket of such shards."""
+        # Small buckets let a reduction start early. Where there is none, they only cost launches.
+        if shard.data.size == 1 and self.mesh.device.capabilities.few_large_collectives:
+            return _LONE_BUCKET_FACTOR * _BUCKET_SIZE
         return _BUCKET_SIZE
 
     def _kind(self, shard: Shard) -> Hashable:

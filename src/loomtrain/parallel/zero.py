@@ -208,8 +208,8 @@ class ShardedBuckets(Buckets):
 
     # How the buckets differ from those of ZeRO-1.
 
-    def _capacity(self) -> float:
-        return math.inf if self._few_collectives else super()._capacity()
+    def _capacity(self, shard: Shard) -> float:
+        return math.inf if self._few_collectives else super()._capacity(shard)
 
     def _stays_whole(self, shard: Shard) -> bool:
         return self._few_collectives and len(shard.shape) == 1

@@ -26,7 +26,7 @@ class Capabilities:
     all_to_all: bool
     # The device's compiler accepts operators that loomtrain has registered with torch.
     custom_operators: bool
-    # A collective costs much to start, so buckets are few and large.
+    # A collective or a kernel costs much to start, so buckets are few and large where they can be.
     few_large_collectives: bool = False
 
 

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 # The releases in whose compiler we take short cuts. Another may order a graph's arguments
-# differently. Admit a new one once tests/unit/compilation passes on it.
+# differently. To admit a new one, raise the bound and run tests/unit/compilation on it.
 _FIRST_KNOWN_TORCH = "2.13"
 _FIRST_UNKNOWN_TORCH = "2.15.0.dev0"
 
@@ -230,7 +230,7 @@ def _choose_no_kernel_by_length() -> None:
         inductor.triton.mix_order_reduction = False
 
 
-def _compiler_is_known() -> bool:
+def compiler_is_known() -> bool:
     return _FIRST_KNOWN_TORCH <= torch.__version__ < _FIRST_UNKNOWN_TORCH
 
 
@@ -239,7 +239,7 @@ def call_without_dispatcher(functions: Mapping[Any, Callable[..., Any]]) -> None
 
     The way through torch's dispatcher, to C++ and back, costs as much as launching a product.
     """
-    if not _compiler_is_known():
+    if not compiler_is_known():
         return
     from torch._inductor.codegen import custom_extern_kernel_codegen as registry
     from torch._inductor.select_algorithm import extern_kernels
@@ -275,7 +275,7 @@ def compiled_passes(
 
     The result is None unless calling the graphs is all that torch's own wrappers do for them.
     """
-    if not _compiler_is_known():
+    if not compiler_is_known():
         return None
     node = outputs[0].grad_fn
     if any(output.grad_fn is not node for output in outputs):

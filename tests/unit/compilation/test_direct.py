@@ -15,7 +15,7 @@ from loomtrain.kernels.operators import FUNCTIONS
 from loomtrain.utils import torch_private
 from loomtrain.utils.torch_private import CompiledPasses
 
-pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="needs torch 2.13")
+pytestmark = pytest.mark.skipif(not torch_private.compiler_is_known(), reason="needs a known torch")
 
 
 def gated(x, gate, up):
@@ -162,7 +162,9 @@ def test_what_the_forward_pass_saves_is_freed_even_without_a_backward_pass():
 
 
 def check_that_a_result_is_freed():
-    results = Compiled(with_a_saved_view_of_a_result, "inductor")(*inputs_of(5))
+    compiled = Compiled(with_a_saved_view_of_a_result, "inductor")
+    assert compiled.is_direct
+    results = compiled(*inputs_of(5))
     result = weakref.ref(results[0].untyped_storage())
     del results
     assert result() is None

@@ -39,6 +39,8 @@ def test_a_compiled_family_has_the_gradients_of_the_uncompiled_one(zoo, name):
     assert torch_private.graphs_traced() > traced_before
     assert_rounding(gradients, expected)
 
+    if not torch_private.compiler_is_known():
+        return
     # Now that torch.compile has seen every block, their graphs are called directly.
     with mock.patch.object(direct._Graphs, "forward", wraps=direct._Graphs.forward) as forward:
         _, gradients = gradients_of(run)
