@@ -13,6 +13,7 @@ import threading
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from multiprocessing import forkserver
 from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 
@@ -116,6 +117,8 @@ class StandInHub:
 
 @contextmanager
 def serving(home):
+    # Were it first started in here, every later test's process would inherit this Hub.
+    forkserver.ensure_running()
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("HF_HUB_OFFLINE", raising=False)
         strangers = _allow_only_loopback(patch)

@@ -15,7 +15,9 @@ from loomtrain.kernels.operators import FUNCTIONS
 from loomtrain.utils import torch_private
 from loomtrain.utils.torch_private import CompiledPasses
 
-pytestmark = pytest.mark.skipif(not torch_private.compiler_is_known(), reason="needs a known torch")
+pytestmark = pytest.mark.skipif(
+    not torch_private.compiler_is_known(), reason="needs torch 2.13 or 2.14"
+)
 
 
 def gated(x, gate, up):
