@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from loomtrain.optim.sharded import Hyperparameters, ShardedOptimizer, Skip, param_groups
 from loomtrain.parallel.bucket import Bucket
@@ -31,6 +32,11 @@ class TorchOptimizer(ShardedOptimizer):
         self.is_fused = settings.fused
         on_gpu = all(bucket.master.is_cuda for bucket in buckets)
         self.scales_in_passing = self.is_fused and on_gpu
+
+    def _scale_in_place(self, gradient: Tensor, scale: Tensor) -> Tensor:
+        if self.scales_in_passing:
+            return gradient.div_(scale.reciprocal())  # as the kernels in `_update` do
+        return super()._scale_in_place(gradient, scale)
 
     def _update(self, skip: Skip) -> None:
         if self.scales_in_passing:

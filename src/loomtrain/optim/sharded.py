@@ -96,7 +96,7 @@ class ShardedOptimizer(ABC):
         if self._pending_scale is None:
             return
         for bucket in self.buckets:
-            bucket.gradients[bucket.owned].mul_(self._pending_scale)
+            self._scale_in_place(bucket.gradients[bucket.owned], self._pending_scale)
         self._pending_scale = None
 
     def scaled_gradient(self, bucket: Bucket) -> Tensor:
@@ -104,7 +104,11 @@ class ShardedOptimizer(ABC):
         gradient = bucket.gradients[bucket.owned]
         if self._pending_scale is None:
             return gradient
-        return gradient * self._pending_scale
+        return self._scale_in_place(gradient.clone(), self._pending_scale)
+
+    def _scale_in_place(self, gradient: Tensor, scale: Tensor) -> Tensor:
+        """Round as the update would in passing, or adding a callback would change a run's bits."""
+        return gradient.mul_(scale)
 
     def updated_squared_norm(self, bucket: Bucket) -> float | None:
         """Return the master's squared norm, if the last update found it in passing."""
