@@ -18,6 +18,7 @@ from loomtrain import UserError
 from loomtrain.data import Source, pieces, tokenization
 from loomtrain.data.token_stream import token_stream
 from loomtrain.data.tokenizer import load_tokenizer, train_tokenizer, with_chat_template
+from loomtrain.utils.hub import model_source
 
 TEXT = "\n".join(topics.values())[:70_000]
 LABELLED = ("data.train_dir=a.jsonl", "data.val_dir=null")
@@ -167,7 +168,8 @@ def test_a_long_text_has_the_tokens_that_it_has_in_one_piece(
 )
 def test_real_tokenizers_give_a_long_file_its_tokens_in_one_piece(name):
     Path("a.txt").write_text(TEXT * 3)
-    stream = token_stream(Source("a.txt"), "text", load_tokenizer(name), [], [], False)
+    tokenizer = load_tokenizer(model_source(name))
+    stream = token_stream(Source("a.txt"), "text", tokenizer, [], [], False)
     whole = transformers.AutoTokenizer.from_pretrained(name)(TEXT * 3, add_special_tokens=False)
     assert stream.column("tokens").values.tolist() == whole["input_ids"]
 
