@@ -215,7 +215,9 @@ def assert_labels_alike(run, model, tokenizer, texts):
         if run.spec.head is Head.TOKEN_CLASSIFICATION:
             logits = logits[sequence.labels != -100]
         found.append(logits)
-    # All texts together, since a regression's one number for a text may happen to lie near zero.
+        if logits.numel() > 1:
+            assert_rounding(logits, expected[-1], texts[number])
+    # A regression's one number for a text may lie near zero, so its scale is that of all texts.
     assert_rounding(torch.cat(found), torch.cat(expected))
 
     assert tuple(model.config.id2label.values()) == run.spec.architecture.labels
