@@ -120,7 +120,7 @@ class Buckets:
     def _capacity(self, shard: Shard) -> float:
         """Return how many elements fill a bucket of such shards."""
         # Small buckets let a reduction start early. Where there is none, they only cost launches.
-        if shard.data.size == 1 and self.mesh.device.capabilities.few_large_collectives:
+        if shard.data.size == 1 and self.mesh.device.capabilities.large_buckets:
             return _LONE_BUCKET_FACTOR * _BUCKET_SIZE
         return _BUCKET_SIZE
 

@@ -64,7 +64,7 @@ class ShardedBuckets(Buckets):
         decay_norms: bool,
     ) -> None:
         self.zero_stage = zero_stage
-        self._few_collectives = mesh.device.capabilities.few_large_collectives
+        self._large_buckets = mesh.device.capabilities.large_buckets
         units = model.units(layer for stage in stages for layer in stage)
         self._unit_of: dict[nn.Module, Unit] = {}
         for unit in units:
@@ -209,10 +209,10 @@ class ShardedBuckets(Buckets):
     # How the buckets differ from those of ZeRO-1.
 
     def _capacity(self, shard: Shard) -> float:
-        return math.inf if self._few_collectives else super()._capacity(shard)
+        return math.inf if self._large_buckets else super()._capacity(shard)
 
     def _stays_whole(self, shard: Shard) -> bool:
-        return self._few_collectives and len(shard.shape) == 1
+        return self._large_buckets and len(shard.shape) == 1
 
     def _kind(self, shard: Shard) -> Hashable:
         if self._stays_whole(shard):

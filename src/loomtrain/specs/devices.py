@@ -27,7 +27,7 @@ class Capabilities:
     # The device's compiler accepts operators that loomtrain has registered with torch.
     custom_operators: bool
     # A collective or a kernel costs much to start, so buckets are few and large where they can be.
-    few_large_collectives: bool = False
+    large_buckets: bool = False
 
 
 EAGER = Capabilities(
@@ -87,7 +87,7 @@ _BUILT_IN = (
     DeviceSpec(
         "cuda",
         "loomtrain.devices.cuda:Cuda",
-        replace(EAGER, few_large_collectives=True),
+        replace(EAGER, large_buckets=True),
         ray_resource="GPU",
     ),
     DeviceSpec(
