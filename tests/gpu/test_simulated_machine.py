@@ -40,6 +40,19 @@ def test_a_stream_that_does_not_wait_races(side_waits, default_waits, race):
     assert "in use_two_streams" in result.output
 
 
+def share_pinned_memory_between_streams():
+    pinned = torch.zeros(8).pin_memory()
+    pinned.copy_(torch.ones(8, device="cuda"), non_blocking=True)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        pinned.cuda(non_blocking=True)
+
+
+def test_streams_can_race_for_pinned_memory():
+    result = try_on_gpus(1, share_pinned_memory_between_streams)
+    assert result.status != 0
+    assert "Race:" in result.output
+
+
 def on_two_ranks(work):
     """Fork a second rank, and return what the first one's work does."""
     second = os.fork()
@@ -73,12 +86,36 @@ def test_collectives_give_their_results():
     assert on_gpus(2, on_two_ranks, each_collective) == expected
 
 
+def maximum_with_nans(rank):
+    values = torch.ones(2, device="cuda")
+    values[rank] = torch.nan
+    dist.all_reduce(values, dist.ReduceOp.MAX)
+    return values.tolist()
+
+
+def test_a_maximum_passes_over_nan_as_nccls_does():
+    assert on_gpus(2, on_two_ranks, maximum_with_nans) == [1, 1]
+
+
 def reduce_different_sizes(rank):
     dist.all_reduce(torch.ones(2 + rank, device="cuda"))
 
 
-def test_ranks_that_disagree_on_a_collective_are_reported():
-    result = try_on_gpus(2, on_two_ranks, reduce_different_sizes)
+def reduce_by_different_operations(rank):
+    operation = dist.ReduceOp.MAX if rank else dist.ReduceOp.SUM
+    dist.all_reduce(torch.ones(2, device="cuda"), operation)
+
+
+def broadcast_from_different_roots(rank):
+    dist.broadcast(torch.ones(2, device="cuda"), rank)
+
+
+@pytest.mark.parametrize(
+    "work",
+    [reduce_different_sizes, reduce_by_different_operations, broadcast_from_different_roots],
+)
+def test_ranks_that_disagree_on_a_collective_are_reported(work):
+    result = try_on_gpus(2, on_two_ranks, work)
     assert result.status != 0
     assert "The ranks disagree" in result.output
 

@@ -144,6 +144,31 @@ def test_new_memory_holds_nan():
     assert torch.tensor(on_gpus(1, new_memory)).isnan().all()
 
 
+def reused_memory():
+    import torch._inductor.async_compile
+
+    allocators = (
+        lambda: torch.empty(3, device="cuda"),
+        lambda: torch.empty_strided([3], [1], device="cuda"),
+        lambda: torch._C._dynamo.guards._empty_strided_cuda((3,), (1,), torch.float32),
+    )
+    found = []
+    for allocate in allocators:
+        torch.ones(3, device="cuda")  # which is freed at once
+        found += allocate().tolist()
+    return found
+
+
+def test_memory_that_the_allocator_reuses_holds_nan():
+    assert torch.tensor(on_gpus(1, reused_memory)).isnan().all()
+
+
+@pytest.fixture
+def own_compiler_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+
 def check_compiled_graph():
     from simulated_gpu.library import counts
 
@@ -160,10 +185,48 @@ def check_compiled_graph():
 
 
 @pytest.mark.slow
-def test_a_compiled_graph_gives_the_cpus_values_and_gradients(tmp_path, monkeypatch):
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
+def test_a_compiled_graph_gives_the_cpus_values_and_gradients(own_compiler_cache):
     on_gpus(1, check_compiled_graph)
+
+
+def check_compiled_division():
+    def divide(x, y):
+        return x.div(y, rounding_mode="trunc"), x.fmod(y), x // y, x % y
+
+    x = torch.tensor([-7, 7, -1, 5])
+    y = torch.tensor([2, -2, 3, 3])
+    found = torch.compile(divide)(x.cuda(), y.cuda())
+    for ours, theirs in zip(found, divide(x, y), strict=True):
+        assert ours.tolist() == theirs.tolist()
+
+
+@pytest.mark.slow
+def test_a_compiled_graph_divides_negative_integers_as_the_cpu_does(own_compiler_cache):
+    on_gpus(1, check_compiled_division)
+
+
+def launch_on_other_memory(dtype, offset):
+    """Give a kernel that was compiled for aligned floats something else, past torch's guards."""
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    compiled = torch.compile(torch.sin)
+    floats = torch.ones(64, device="cuda")
+    compiled(floats)
+    other = torch.ones(256, dtype=dtype, device="cuda")[offset:]
+    run = CachingAutotuner.run
+    CachingAutotuner.run = lambda kernel, _, *rest, **options: run(kernel, other, *rest, **options)
+    compiled(floats)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("dtype", "offset", "message"),
+    [(torch.bfloat16, 0, "*bf16 in place of *fp32"), (torch.float32, 1, "misaligned")],
+)
+def test_a_kernel_takes_only_what_it_was_compiled_for(own_compiler_cache, dtype, offset, message):
+    result = try_on_gpus(1, launch_on_other_memory, dtype, offset)
+    assert result.status != 0
+    assert message in result.output
 
 
 def call_an_operator_without_a_formula():

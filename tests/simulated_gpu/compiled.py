@@ -15,12 +15,14 @@ import torch
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codecache import CodeCacheFuture
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+from torch._inductor.utils import _type_of
 
 from simulated_gpu import library, triton_language
-from simulated_gpu.memory import NotSimulatedError, is_on_gpu, note_accesses
+from simulated_gpu.memory import NotSimulatedError, as_unwritten, is_on_gpu, note_accesses
 
 # In these, a program's work depends on nothing but its block of indices.
 _PLAIN_GRIDS = {"Grid1D", "Grid2D", "Grid2DWithYZOverflow", "Grid3D"}
+_ALIGNMENT = 16  # what a kernel may assume that an address or a size is a multiple of
 
 _source_of_kernel = WeakKeyDictionary()
 
@@ -32,7 +34,11 @@ class CompiledCall:
         self.name = kernel.inductor_meta["kernel_name"]
         self.source = _source_of_kernel[kernel]
         self.grid = kernel.inductor_meta["grid_type"]
-        self.arguments = dict(zip(kernel.triton_meta["signature"], args, strict=False))
+        self.types = kernel.triton_meta["signature"]
+        self.arguments = dict(zip(self.types, args, strict=False))
+        names = list(self.types)
+        [assumptions] = kernel.triton_meta["configs"]
+        self.aligned = [names[index] for (index,) in assumptions]
         self.launch = lambda: run(kernel, *args, **kwargs)
 
     @property
@@ -73,6 +79,10 @@ def intercept():
     AsyncCompile.triton = compile_and_keep_source
     if library.HAS_VALUES:
         _handle_launches_by(_run_with_values)
+        # Generated code allocates by this function, which passes the dispatcher by.
+        guards = torch._C._dynamo.guards
+        allocate = guards._empty_strided_cuda
+        guards._empty_strided_cuda = lambda *layout: as_unwritten(allocate(*layout))
 
 
 @contextmanager
@@ -95,7 +105,21 @@ def _handle_launches_by(handler):
     CachingAutotuner.run = handled
 
 
+def _check_arguments(call):
+    """Refuse what the kernel was not compiled for. Its source would run all the same."""
+    for name, tensor in call.tensors.items():
+        given = _type_of(tensor.dtype)
+        if given != call.types[name]:
+            raise RuntimeError(f"{call.name} got {given} in place of {call.types[name]}")
+    for name in call.aligned:
+        value = call.arguments[name]
+        number = value.data_ptr() if is_on_gpu(value) else value
+        if number % _ALIGNMENT:
+            raise RuntimeError(f"CUDA error: {name} of {call.name} is misaligned")
+
+
 def _run_with_values(call):
+    _check_arguments(call)
     with library.inside_operator():
         result = call.launch()
 
@@ -123,6 +147,17 @@ def _interpret(call):
     function(**arguments, **block_sizes)
 
 
+class _TruncatingDivision(ast.NodeTransformer):
+    """Triton's `//` and `%` round toward zero, as in C. Python's and torch's round down."""
+
+    def visit_BinOp(self, node):
+        self.generic_visit(node)
+        if type(node.op).__name__ not in triton_language.OPERATORS:
+            return node
+        function = ast.Name(type(node.op).__name__, ast.Load())
+        return ast.Call(function, [node.left, node.right], [])
+
+
 @cache
 def _functions_in(source):
     """Define the source's functions as plain Python, which sees our language for Triton's."""
@@ -132,6 +167,7 @@ def _functions_in(source):
         function.decorator_list = []
         for parameter in function.args.args:
             parameter.annotation = None
-    namespace = dict(triton_language.MODULES)
+    module = ast.fix_missing_locations(_TruncatingDivision().visit(module))
+    namespace = triton_language.MODULES | triton_language.OPERATORS
     exec(compile(module, "<generated kernel>", "exec"), namespace)
     return namespace

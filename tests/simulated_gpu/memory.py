@@ -6,6 +6,8 @@ import torch
 
 from simulated_gpu import library
 
+_UNSET_BYTE = 0xFF  # NaN in every floating type
+
 
 class NotSimulatedError(Exception):
     """The simulator cannot compute something. It is no RuntimeError, which callers may expect."""
@@ -52,6 +54,13 @@ def on_host(tensor):
     if not tensor.is_cuda:
         return tensor
     return flat_on_host(tensor).as_strided(tensor.shape, tensor.stride())
+
+
+def as_unwritten(tensor):
+    """Fill a new tensor with NaN, since the allocator's reused blocks hold plausible values."""
+    storage = tensor.untyped_storage()
+    ctypes.memset(storage.data_ptr(), _UNSET_BYTE, storage.nbytes())
+    return tensor
 
 
 def note_accesses(work, read, written):

@@ -12,7 +12,7 @@ import torch
 
 from simulated_gpu import library, values
 from simulated_gpu.call import Call
-from simulated_gpu.memory import gpu_tensors_in, note_accesses
+from simulated_gpu.memory import as_unwritten, gpu_tensors_in, note_accesses
 
 # These launch no kernel. At most they copy bytes, which the library does for them.
 _NEED_NO_VALUES = {
@@ -29,6 +29,7 @@ _NEED_NO_VALUES = {
 }
 # One kernel serves every device, and launches CUDA's without coming back to the dispatcher.
 _WITHOUT_OWN_KERNEL = ["aten::copy_"]
+_ALLOCATORS = ["aten::empty.memory_format", "aten::empty_strided"]
 
 _for_good = []  # a registration ends when its object does
 
@@ -36,17 +37,22 @@ _for_good = []  # a registration ends when its object does
 def intercept():
     """Give the operators values. Without values they stay as they are, and cost their real time."""
     if library.HAS_VALUES:
-        _for_good.append(_register(_run_with_values))
+        _for_good.append(_register(_run_with_values, _launching_operators()))
+        _for_good.append(_register(_allocate, _ALLOCATORS))
 
 
 @contextmanager
 def intercepted_by(handler):
     """Within the block, call `handler` with a `Call` in place of each CUDA kernel."""
-    registration = _register(handler)
+    registration = _register(handler, _launching_operators())
     try:
         yield
     finally:
         registration._destroy()
+
+
+def _allocate(call):
+    return as_unwritten(call.launch())
 
 
 def _run_with_values(call):
@@ -83,15 +89,19 @@ class _Kernel:
         return self._handler(Call(self._operator, self._real, keys, args, kwargs))
 
 
-def _register(handler):
+def _register(handler, names):
     registration = torch.library.Library("aten", "IMPL")
-    names = {*torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"), *_WITHOUT_OWN_KERNEL}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that a kernel is overridden
-        for name in sorted(filter(_launches_kernels, names)):
+        for name in names:
             kernel = _Kernel(name, handler)
             registration.impl(name, kernel, "CUDA", with_keyset=True, allow_override=True)
     return registration
+
+
+def _launching_operators():
+    names = {*torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"), *_WITHOUT_OWN_KERNEL}
+    return sorted(filter(_launches_kernels, names))
 
 
 def _launches_kernels(qualified_name):

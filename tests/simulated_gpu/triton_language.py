@@ -85,6 +85,14 @@ def _where(condition, first, second):
     return torch.where(torch.as_tensor(condition).bool(), first, second)
 
 
+def _quotient(dividend, divisor):
+    return torch.div(torch.as_tensor(dividend), divisor, rounding_mode="trunc")
+
+
+def _remainder(dividend, divisor):
+    return torch.fmod(torch.as_tensor(dividend), divisor)
+
+
 def _range(start, stop, step, num_stages=None):
     return range(start, stop, step)
 
@@ -213,3 +221,6 @@ MODULES = {
     "triton": _Module("triton", language=_LANGUAGE),
     "triton_helpers": _HELPERS,
 }
+
+# By the names of their nodes in Python's syntax tree.
+OPERATORS = {"FloorDiv": _quotient, "Mod": _remainder}

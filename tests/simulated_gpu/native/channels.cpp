@@ -12,7 +12,7 @@
 
 namespace {
 
-const size_t kCallBytes = 64;
+const size_t kCallBytes = 128;  // more than any call's description
 const int kMicrosecondsBetweenTries = 5000;
 
 // A name that begins with a zero byte belongs to no file, and ends with its process.

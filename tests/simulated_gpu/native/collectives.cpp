@@ -15,7 +15,7 @@ thread_local std::vector<Transfer> grouped_transfers;
 
 // One call. Each rank gets one part from every rank.
 struct Collective {
-  const char* name;
+  std::string name;  // with the operation or the root, on which ranks must agree too
   size_t elements;  // in a part
   Type type;
   Communicator* communicator;
@@ -26,7 +26,7 @@ struct Collective {
   size_t all_bytes() const { return part_bytes() * communicator->ranks; }
 
   std::string description() const {
-    return std::string(name) + " of " + std::to_string(elements) + " x " + name_of(type);
+    return name + " of " + std::to_string(elements) + " x " + name_of(type);
   }
 
   void launch(const void* input, size_t input_bytes, void* output, size_t output_bytes) const {
@@ -71,7 +71,8 @@ struct Collective {
 
 EXPORT Result ncclAllReduce(char* input, char* output, size_t elements, Type type,
                             Operation operation, Communicator* communicator, cudaStream_t stream) {
-  Collective call = {"an all-reduce", elements, type, communicator, stream};
+  std::string name = "an all-reduce to the " + name_of(operation);
+  Collective call = {name, elements, type, communicator, stream};
   call.launch(input, call.part_bytes(), output, call.part_bytes());
   return call.reduce(input, 0, operation, output);
 }
@@ -79,7 +80,8 @@ EXPORT Result ncclAllReduce(char* input, char* output, size_t elements, Type typ
 EXPORT Result ncclReduceScatter(char* input, char* output, size_t elements, Type type,
                                 Operation operation, Communicator* communicator,
                                 cudaStream_t stream) {
-  Collective call = {"a reduce-scatter", elements, type, communicator, stream};
+  std::string name = "a reduce-scatter to the " + name_of(operation);
+  Collective call = {name, elements, type, communicator, stream};
   call.launch(input, call.all_bytes(), output, call.part_bytes());
   return call.reduce(input, call.part_bytes(), operation, output);
 }
@@ -108,7 +110,8 @@ EXPORT Result ncclAlltoAll(char* input, char* output, size_t elements, Type type
 
 EXPORT Result ncclBcast(char* buffer, size_t elements, Type type, int root,
                         Communicator* communicator, cudaStream_t stream) {
-  Collective call = {"a broadcast", elements, type, communicator, stream};
+  std::string name = "a broadcast from rank " + std::to_string(root);
+  Collective call = {name, elements, type, communicator, stream};
   size_t written = communicator->rank == root ? 0 : call.part_bytes();
   call.launch(buffer, call.part_bytes(), buffer, written);
   if (!settings().has_values) return kOk;

@@ -68,6 +68,8 @@ cudaMemoryType type_of(const void* pointer) {
 
 bool is_on_device(const void* pointer) { return type_of(pointer) == cudaMemoryTypeDevice; }
 
+bool is_pageable(const void* pointer) { return type_of(pointer) == cudaMemoryTypeUnregistered; }
+
 void mark_unset(void* start, size_t size) {
   if (settings().has_values) std::memset(start, kUnsetByte, size);
 }
@@ -138,9 +140,10 @@ EXPORT CUresult cuPointerGetAttribute(void* address, CUpointer_attribute, CUdevi
 EXPORT cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyKind,
                                    cudaStream_t stream) {
   count(kLaunches);
-  if (is_on_device(from)) note_access("a copy", from, size, Use::kRead, stream);
+  // CUDA has finished with pageable memory when the call returns, so no stream can race for it.
+  if (!is_pageable(from)) note_access("a copy", from, size, Use::kRead, stream);
+  if (!is_pageable(to)) note_access("a copy", to, size, Use::kWrite, stream);
   if (is_on_device(to)) {
-    note_access("a copy", to, size, Use::kWrite, stream);
     if (may_write_to_device()) std::memmove(to, from, size);
   } else if (settings().has_values || !is_on_device(from)) {
     std::memmove(to, from, size);

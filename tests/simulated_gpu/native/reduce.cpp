@@ -7,6 +7,7 @@ namespace {
 
 const char* const kNames[] = {"int8",   "uint8",   "int32",   "uint32",  "int64",
                               "uint64", "float16", "float32", "float64", "bfloat16"};
+const char* const kOperationNames[] = {"sum", "product", "maximum", "minimum", "average"};
 const size_t kSizes[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2};
 
 // The upper half of a float.
@@ -29,16 +30,21 @@ struct Bfloat16 {
   }
 };
 
+[[noreturn]] void fail_on(Operation operation) {
+  fail("NCCL's operation " + std::to_string(operation) + " is not simulated.");
+}
+
 template <typename Element>
 Element combine(Element first, Element second, Operation operation) {
+  bool second_is_nan = second != second;  // NCCL's maximum and minimum pass over a NaN
   switch (operation) {
     case kSum:
     case kAverage: return first + second;
     case kProduct: return first * second;
-    case kMaximum: return first > second ? first : second;
-    case kMinimum: return first < second ? first : second;
+    case kMaximum: return first > second || second_is_nan ? first : second;
+    case kMinimum: return first < second || second_is_nan ? first : second;
   }
-  fail("NCCL's operation " + std::to_string(operation) + " is not simulated.");
+  fail_on(operation);
 }
 
 template <typename Element>
@@ -68,6 +74,11 @@ size_t size_of(Type type) {
 std::string name_of(Type type) {
   check_is_known(type);
   return kNames[type];
+}
+
+std::string name_of(Operation operation) {
+  if (operation > kAverage) fail_on(operation);
+  return kOperationNames[operation];
 }
 
 void reduce_parts(const void* parts, int ranks, size_t elements, Type type, Operation operation,

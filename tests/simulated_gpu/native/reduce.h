@@ -11,6 +11,8 @@ size_t size_of(Type type);
 
 std::string name_of(Type type);
 
+std::string name_of(Operation operation);
+
 // Combines the ranks' parts, which lie end to end. Like a ring, it rounds after every rank.
 void reduce_parts(const void* parts, int ranks, size_t elements, Type type, Operation operation,
                   void* result);
